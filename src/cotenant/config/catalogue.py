@@ -74,7 +74,7 @@ class TraceFile(NamedTuple):
 
 
 class Catalogue:
-    """The templates and traces that can be named. A template's name is its file's name."""
+    """Loads templates and request traces by name. A template's name is its file's name."""
 
     def __init__(
         self,
@@ -85,7 +85,8 @@ class Catalogue:
         """Read templates from `folders`, or else from the bundled and the user's own folders.
 
         `site_elsewhere` returns the content of a site that has no file, if there is one. `locate`
-        completes a site from its cluster. Previews, which need no cluster, leave it out.
+        asks the cluster for a site's node and GPU UUIDs. Previews, which need no cluster, leave it
+        out.
         """
         self._locate = locate
         self._located: dict[str, Site] = {}
@@ -98,7 +99,7 @@ class Catalogue:
         return sorted(self._files(kind))
 
     def get(self, kind: type[T], name: object) -> T:
-        """Return the template of this name, in any spelling, or raise `InputError`."""
+        """Return the named template, ignoring case and `-` versus `_`, or raise `InputError`."""
         template, _ = self._load(kind, name)
         assert isinstance(template, kind)
         return template
@@ -111,23 +112,26 @@ class Catalogue:
         return self._located[site.name]
 
     def node_selectors(self) -> dict[str, dict[str, str]]:
-        """Return, by site, the labels by which `located_site` has chosen a node so far."""
+        """Return the node selector of each site for which `located_site` has chosen a node."""
         sites = (self.get(Site, name) for name in self._located)
         return {site.name: site.node_selector for site in sites if site.awaits_node}
 
     def site_name(self, spelling: object) -> str:
-        """Return a site's exact name. `embedded` is valid even before `up` has written its file."""
+        """Return the exact name of the site that a user typed, or raise `InputError`.
+
+        The local site `embedded` is valid even before `cotenant up` has written its file.
+        """
         if found := self._load_elsewhere(spelling):
             return found[0].name
         return match_name("site", spelling, {EMBEDDED_SITE, *self.names(Site)})
 
     def site_if_known(self, name: str) -> Site | None:
-        """Return the site, or None for the embedded site before `up` has written its file."""
+        """Return the named site, or None for the local `embedded` until `cotenant up` writes it."""
         absent = name == EMBEDDED_SITE and name not in self.names(Site)
         return None if absent else self.get(Site, name)
 
     def readable(self, kind: type[T]) -> list[T]:
-        """Return the templates of a kind that parse, so that one broken file breaks no DAG."""
+        """Return all templates of a kind, skipping broken ones with a warning so that DAGs load."""
         templates = []
         for name, path in sorted(self._files(kind).items()):
             try:
@@ -149,7 +153,7 @@ class Catalogue:
         return sorted(self._trace_files())
 
     def trace_name(self, spelling: str) -> str:
-        """Return a trace's exact name.
+        """Return the exact name of the request trace that a user typed, or raise `InputError`.
 
         A path is never accepted, since someone who may trigger a DAG must not be able to read every
         file that a worker can.
@@ -178,7 +182,10 @@ class Catalogue:
         }
 
     def _load_elsewhere(self, spelling: object) -> tuple[Template, str] | None:
-        """Return a site that a connection describes, with its hash. A site's file comes first."""
+        """Return a site that is defined in an Airflow connection, with its SHA-256.
+
+        Return None if there is no such connection, or if a site's file has that name.
+        """
         name = canonical(spelling)
         has_file = name in map(canonical, [EMBEDDED_SITE, *self.names(Site)])
         if has_file or not re.fullmatch(r"\w{1,50}", name, re.ASCII):
@@ -202,9 +209,10 @@ class Catalogue:
 
 
 def usual_sites(catalogue: Catalogue, kind: DeviceKind | None) -> list[str]:
-    """Return the sites that could be the default for this kind of device.
+    """Return the names of the sites that could be the default for this kind of device.
 
-    That is the embedded site if it has such a device, and otherwise the user's sites that do.
+    That is `embedded`, this machine's CPU, if it is of that kind, and otherwise the user's sites
+    that are. `embedded-gpu` counts only if there is no other, and `embedded` is the last resort.
     """
     sites = [
         site.name

@@ -198,10 +198,10 @@ def parse_inventory(output: str) -> Inventory:
 
 
 def device_entry(gpu: Gpu) -> dict[str, Any]:
-    """Return the item of a site's `devices` for this GPU.
+    """Return the entry that describes this GPU under `devices` in a site's file.
 
-    What the driver said comes first, and `cards.yaml` fills in the rest. A value that the card's
-    entry already gives is left out, to keep the site file short.
+    The driver's values win, and `cards.yaml` fills in the rest. A value that the card's entry
+    already gives is left out, to keep the site file short.
     """
     cards, name = known_cards(), card_of(gpu.product)
     profiles = gpu.model_dump()["mig_profiles"]
@@ -220,10 +220,11 @@ def device_entry(gpu: Gpu) -> dict[str, Any]:
 
 
 def _facts_of_same_chip(gpu: Gpu) -> dict[str, Any]:
-    """Return the MIG profiles and MPS chunk size of a listed card that differs only in name.
+    """Return the MIG profiles and MPS chunk size of an unlisted GPU's twin in `cards.yaml`.
 
-    The A800 and H800 are such cards. A run checks each instance's profile, memory and SMs, so a
-    wrong match stops it and yields no result.
+    A twin has the same compute capability, SMs and memory, as the A100 has for the A800 and the
+    H100 for the H800. A run checks each instance's profile, memory and SMs, so a wrong match stops
+    it and yields no result.
     """
     for card in known_cards().values():
         if (card["compute_capability"], card["sms"]) == (gpu.compute_capability, gpu.sms) and (

@@ -43,9 +43,9 @@ def why_not_applicable(fault: Fault, tenants: int, on_gpu: bool, own_mps: bool) 
 
 
 def needs_consent(fault: Fault, on_gpu: bool) -> bool:
-    """Tell whether a site must allow a fault, as it must for any fault that runs a GPU kernel.
+    """Tell whether injecting a fault needs the site's consent, as all but `oom` do on a GPU.
 
-    `oom` needs no consent, since an oversized allocation is refused before it takes anything.
+    The others run a GPU kernel, while an oversized allocation is refused before it takes anything.
     """
     return on_gpu and fault != "oom"
 

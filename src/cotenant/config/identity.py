@@ -50,9 +50,9 @@ def study_run_prefix(study_id: UUID) -> str:
 
 
 def study_run_id(study_id: UUID, mode: str, arm: str, round_number: int) -> str:
-    """Return the DAG run id for one arm and round of a study.
+    """Return the DAG run id for one round of one of a study's configurations (`arm`).
 
-    It is unique within the mode's DAG, which a study may run as several arms.
+    It is unique within the mode's DAG, which a study may run in several configurations.
     """
     which = "" if arm == mode else f"{arm}_"
     return f"{study_run_prefix(study_id)}{which}round{round_number}"

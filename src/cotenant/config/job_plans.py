@@ -50,7 +50,7 @@ class ModePlan(PodPlan, Protocol):
 
     @property
     def shared_kinds(self) -> set[str]:
-        """The kinds of the objects that a device's tenants have in common, such as a claim."""
+        """The kinds of Kubernetes object that a device's tenants share, such as ResourceClaim."""
 
 
 class JobPlan(Model):

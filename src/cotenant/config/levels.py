@@ -7,7 +7,7 @@ Arrival = Literal["closed", "poisson", "bursty", "trace"]
 
 
 class Level(NamedTuple):
-    """One load level in one trial: what a point measures."""
+    """One load level to measure: the trial's number, the amount of load and the arrival pattern."""
 
     trial: int
     # The load on the whole device: requests in flight in a closed loop, else requests per second.
@@ -27,7 +27,7 @@ class Level(NamedTuple):
 
 
 def level_of(phase: str) -> Level | None:
-    """Return the level that a phase is named after, or None for a warm-up or other phase."""
+    """Return the load level in a phase name such as `trial1_concurrency8`, or else None."""
     units: dict[str, Arrival] = {
         "concurrency": "closed",
         "poisson": "poisson",

@@ -38,8 +38,8 @@ TraceName = Annotated[
 EQUAL_SHARES: Literal["equal"] = "equal"
 MAX_DURATION_S = 3600
 GPU_ONLY_PARAMS = frozenset({"gpus", "execution", "memory_use"})
-# These params are newer than users' modes. So a mode may have an option of the same name, which
-# then takes the param's place.
+# A user's mode may predate these params and have an option of the same name, which then takes the
+# param's place.
 PROBE_PARAMS = frozenset({"probes", "probe_options"})
 MAX_PROBES = 32
 
@@ -87,7 +87,7 @@ def as_list(value: object) -> object:
 
 
 def as_names(kind: str, valid: Sequence[str], value: object) -> object:
-    """Return the valid names that input such as `oom, trap`, `all` or `none` stands for."""
+    """Return the names from `valid` that input such as `oom, trap`, `all` or `none` stands for."""
     listed = [] if value is None else as_list(value)
     if not isinstance(listed, list) or len(listed) > 100:
         return listed
@@ -321,7 +321,7 @@ def _one_share(value: Any) -> float:
 
 
 def parse_shares(value: object) -> Literal["equal"] | float | list[float]:
-    """Parse `share`: `equal`, one share for every tenant, or a list with one for each."""
+    """Parse the param `share`: `equal`, one device fraction for all tenants, or one for each."""
     if isinstance(value, str) and value.strip().lower() == EQUAL_SHARES:
         return EQUAL_SHARES
     parts = as_list(value)
@@ -432,14 +432,17 @@ class RunParams(Goal, LoadParams, _DeploymentParams):
         return [weight / sum(weights) for weight in weights]
 
     def for_kind(self, device_kind: str) -> dict[str, Any]:
-        """Return the params that apply to this kind of device, without unset optional ones."""
+        """Return the params as a dict, leaving out the GPU-only ones on a CPU.
+
+        The probe params and `trace_max_tokens` are left out too if they are unset.
+        """
         unused = set() if device_kind == "gpu" else set(GPU_ONLY_PARAMS)
         unused |= {name for name in (*PROBE_PARAMS, "trace_max_tokens") if not getattr(self, name)}
         return self.model_dump(mode="json", exclude=unused)
 
 
 def is_param(key: str, value: object) -> bool:
-    """Tell whether one of a run's settings is a common param, and not an option of its mode."""
+    """Tell whether a run's setting is a param of every mode, and not an option of its own mode."""
     is_option = key in PROBE_PARAMS and isinstance(value, bool | str)
     return key in RunParams.model_fields and not is_option
 

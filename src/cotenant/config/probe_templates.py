@@ -106,7 +106,7 @@ class ProbeOption(Model):
         return f"one of {', '.join(self.choices)}" if self.choices else f"text like {self.pattern}"
 
     def chosen(self, name: str, value: object) -> OptionValue:
-        """Return a given value in the option's type. Raise `InputError` if it is not allowed."""
+        """Convert a user's value to the option's type. Raise `InputError` if it is not allowed."""
         if not isinstance(self.default, list):
             return self._item(name, value)
         try:
@@ -158,7 +158,7 @@ class ProbeOption(Model):
 
 
 class Value(Model):
-    """A number that is read from each row, scaled by `times` / `per`.
+    """A number to read from each row of a probe's output, scaled by `times` / `per`.
 
     Without a `field`, the rows are counted.
     """
@@ -173,7 +173,7 @@ class Value(Model):
 
 
 class Label(Model):
-    """A field of each row that says what the row's values belong to, such as a disk."""
+    """A field in a probe's output that says what a row's values belong to, such as a disk."""
 
     field: str
     # Turns a mask such as 0x5 into the list 0,2.
@@ -185,7 +185,7 @@ def _field_alone(value: object) -> object:
 
 
 class Reader(Model):
-    """A rule that cuts a step's output into rows, and takes values and labels from each."""
+    """A rule that cuts a probe's output into rows, and takes numbers and labels from each."""
 
     kind: Literal["json", "yaml", "table", "regex", "xml"]
     stream: Literal["stdout", "stderr"] = "stdout"
@@ -268,7 +268,7 @@ def _refuse_values_in_shell_text(command: list[str]) -> None:
 
 
 class Step(Model):
-    """One command, whose output is one section of the log."""
+    """One command of a probe, with when it runs and how its output is read."""
 
     name: Name
     command: list[str] = Field(default_factory=list)
@@ -292,7 +292,7 @@ class Step(Model):
 
 
 class Workers(Model):
-    """The server that each worker pod runs until the launcher is done."""
+    """The server that the worker pods of a multi-node probe run until its launcher pod is done."""
 
     port: int = Field(ge=1024, le=65535)
     command: list[str] = Field(min_length=1)
@@ -304,7 +304,7 @@ class Workers(Model):
 
 
 class Packages(Model):
-    """The packages that the embedded node fetches when the probe is first used."""
+    """The conda and Debian packages that a probe needs on the local node, fetched on first use."""
 
     conda: list[Package] = Field(default_factory=list)
     debian: list[Package] = Field(default_factory=list)
@@ -327,7 +327,7 @@ class Probe(Template):
 
     steps: list[Step] = Field(min_length=1)
     workers: Workers | None = None
-    # How often the repeated steps run; beside the tenants, they run until these are done.
+    # How often the repeated steps run. A probe beside tenants repeats them until the tenants end.
     rounds: int | str = 1
     pause_s: int | str = 0
     # About how long the probe takes, unless it runs beside tenants. The default time limit follows
@@ -372,7 +372,7 @@ class Probe(Template):
 
     @property
     def runs_any_command(self) -> bool:
-        """Whether whoever sets the options chooses what runs, which a site has to allow."""
+        """Whether an option of the probe takes an arbitrary command, which a site has to allow."""
         return any(option.command for option in self.options.values())
 
     def chosen(self, given: Mapping[str, object]) -> dict[str, OptionValue]:

@@ -1,6 +1,6 @@
 """Parses Kubernetes quantities, and adds up what a pod requests as the scheduler does.
 
-The Kubernetes client has a parser too, but the pure packages may not import that client.
+The Kubernetes client has a parser too, but packages such as `planning` may not import that client.
 """
 
 import re

@@ -1,9 +1,10 @@
 """Recognises secrets, and redacts them from a plan and so from everything that is built from it.
 
-A credential is recognised by its name, by the flag before it, or by its shape. In a plan, each
-private value is replaced by a placeholder, `<withheld:KIND/NAME/PLACE>`, that says in which
-template it is written. Only the call that sends a manifest to the cluster resolves the placeholders
-(see `cotenant.kube.private_values`).
+A credential is recognised by its name, by the flag before it, or by its format. In a plan, each
+private value (a credential, or another environment variable of the site) is replaced by a
+placeholder, `<withheld:KIND/NAME/PLACE>`, that says where in which template it is written. Only the
+call that sends a manifest to the cluster resolves the placeholders (see
+`cotenant.kube.private_values`).
 """
 
 import hashlib
@@ -84,7 +85,11 @@ def _is_secret_name(name: str) -> bool:
 
 
 def is_secret_field(key: str, text: str) -> bool:
-    """Tell whether a JSON field holds a secret. Under an ambiguous key, only a long word does."""
+    """Tell whether a JSON field holds a secret, judging by its key.
+
+    Under a key such as `token`, which may also name a metric, the text must also have a letter and
+    at least 8 characters.
+    """
     is_word = re.search(r"[A-Za-z]", text) and len(text) >= 8
     return bool(SECRET_KEY.fullmatch(key) or (is_word and AMBIGUOUS_KEY.fullmatch(key)))
 
@@ -148,7 +153,10 @@ def redacted(plan: P) -> P:
 
 
 def _credentials(model: BaseModel) -> dict[str, str]:
-    """Return a template's credentials by placeholder. A renewed token keeps its placeholder."""
+    """Return the credentials in a template's variables, arguments and DCGM URL, by placeholder.
+
+    A placeholder names only where the value is written, so a renewed token keeps its placeholder.
+    """
     if not isinstance(model, Site | Workload | Engine | Probe):
         return {}
     found = {
@@ -173,7 +181,10 @@ def _credentials(model: BaseModel) -> dict[str, str]:
 def credentials_for_placeholders(
     placeholders: Iterable[re.Match[str]], catalogue: Catalogue
 ) -> dict[str, str]:
-    """Return the credentials of the templates that these placeholders name, if still readable."""
+    """Return, by placeholder, all credentials of the templates that these placeholders point to.
+
+    A template that can no longer be read is skipped.
+    """
     found: dict[str, str] = {}
     for kind, name in {(placeholder["kind"], placeholder["name"]) for placeholder in placeholders}:
         with suppress(CotenantError):
@@ -182,9 +193,10 @@ def credentials_for_placeholders(
 
 
 def private_values(template: Template) -> dict[str, str]:
-    """Return a template's credentials, and a site's other variables, by placeholder.
+    """Return the values to redact from a template, by the placeholder that stands for each.
 
-    The placeholders of those other variables have check digits, which reveal a changed value.
+    They are its credentials and, for a site, its other environment variables. The placeholders of
+    those variables end in a short hash, which reveals a changed value.
     """
     found = _credentials(template)
     variables = template.env if isinstance(template, Site) else {}
@@ -211,10 +223,10 @@ def private_values_in(plan: BaseModel) -> dict[str, str]:
 
 
 def with_renewals(frozen: Mapping[str, str], current: Mapping[str, str]) -> dict[str, str]:
-    """Return a template's private values from the study's start, with any renewed credentials.
+    """Return `frozen`, with credentials replaced by their `current` values, since tokens expire.
 
-    A token may expire during a long study. Any other redacted value may be a setting, and so stays
-    as it was.
+    Both map placeholders to redacted values, `frozen` as of the study's start. Any other redacted
+    value may be a setting, and so stays frozen.
     """
     # A credential in `args` or in a URL is known only by its number among the others there.
     numbered = [

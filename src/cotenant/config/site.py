@@ -112,7 +112,7 @@ class SiteProbes(Model):
 
 
 def refuse(site_name: str, what: str, line: str) -> NoReturn:
-    """Raise the error for something that a site forbids, with the line that would allow it."""
+    """Raise `InputError` for a probe feature that a site forbids, with the YAML that allows it."""
     raise InputError(
         f"the site {site_name} does not allow {what}. To allow it, its owner adds to the site: "
         f"probes: {{{line}}}"
@@ -127,7 +127,8 @@ class Query(Model):
     combine: Annotated[Literal["one", "sum"], Word] = "one"
     # How many series the sum has. A power run's preflight refuses a meter's sum without it.
     parts: int | None = Field(default=None, ge=1, le=64)
-    # For an expression: the series whose scrapes date its values. By default, its first.
+    # For an expression: the series whose scrape times become its values' timestamps. By default,
+    # that is the first series in the expression.
     dated_by: PromQl | None = None
 
     @model_validator(mode="after")
@@ -157,7 +158,7 @@ class Query(Model):
 
 
 class MeterQuery(Query):
-    """The query for a meter. A unit of energy makes it a counter, and a unit of power a gauge."""
+    """A PromQL query for a power meter: a counter if its unit is of energy, and else a gauge."""
 
     unit: Annotated[
         Literal[
@@ -230,7 +231,7 @@ class ModelStore(Model):
 
 
 class SiteMeters(Model):
-    """The keys of a site's `power` that say where energy is read and where models go."""
+    """The keys of a site's `power` that say where energy is read and power models are stored."""
 
     # If this is left out, RAPL is read where the device is a CPU. That takes a read-only host path.
     rapl: bool | None = None
@@ -398,7 +399,7 @@ class Site(Template):
     @model_validator(mode="before")
     @classmethod
     def _uuids_await_the_node(cls, data: Any) -> Any:
-        """Give the GPUs of an unchosen node placeholder UUIDs, so that runs can be previewed."""
+        """Give placeholder UUIDs to the GPUs of a site with no node yet, to allow previews."""
         if not isinstance(data, dict) or "node" in map(canonical, data):
             return data
         given = {canonical(key): value for key, value in data.items()}
@@ -451,7 +452,7 @@ class Site(Template):
         return self.model_copy(update={"devices": devices})
 
     def runtime(self, name: str, default: Runtime) -> Runtime:
-        """Return the image and program for an engine or agent: the site's, or else the default."""
+        """Return the image and program of a server or helper pod: the site's, or else `default`."""
         override = self.runtimes.get(name, RuntimeOverride())
         return Runtime(
             image=override.image or default.image, program=override.program or default.program

@@ -64,7 +64,7 @@ _PARALLELISM_FLAG = re.compile(
 
 
 class Option(Model):
-    """A param that only this mode has: a switch, or one of `choices`."""
+    """A param that only one sharing mode has: true or false, or one of `choices`."""
 
     description: str
     default: bool | str
@@ -81,7 +81,7 @@ class Option(Model):
         return self
 
     def chosen(self, name: str, value: object) -> bool | str:
-        """Return a given value as a switch or a choice. Raise `InputError` if it is neither."""
+        """Convert a user's value to a bool or one of `choices`, or raise `InputError`."""
         if self.choices:
             return match_name(name, value, self.choices)
         return match_name(name, value, ["true", "false"]) == "true"
@@ -108,7 +108,7 @@ class Check(Model):
 
 
 class Installed(Model):
-    """Something that the cluster must have and that no run will set up."""
+    """An object, node label or node condition that a mode or engine needs, and no run sets up."""
 
     # A cluster-wide object, as group/version/plural/name; without the name, the kind alone.
     object: str | None = Field(default=None, pattern=r"^[\w.-]+(/[\w.:-]+){2,3}$")
@@ -151,7 +151,7 @@ class MpsDaemon(Model):
 
 
 class RequestCounts(Model):
-    """A rule that ends a point after a number of requests to each tenant, not after a time."""
+    """A rule that ends each load level after a number of requests per tenant, not after a time."""
 
     per_slot: int = Field(ge=1, le=10_000)
     at_least: int = Field(ge=1, le=1_000_000)
@@ -185,7 +185,7 @@ class Template(Model):
 
 
 class FilledTemplate(Model):
-    """The base of models that hold values copied from templates, and so may hold private ones."""
+    """The base of models that hold values copied from templates, and so may need redaction."""
 
 
 class Mode(Template):
@@ -240,9 +240,9 @@ class Runtime(Model):
 
 
 class EngineMetrics(Model):
-    """Where an engine reports on its caches.
+    """Where a model server reports its KV cache's size and its prefix cache's hits.
 
-    Each term is a metric, `metric{label}` or a JSON path.
+    Each term is a Prometheus metric, `metric{label}` or a JSON path.
     """
 
     port: int | None = Field(default=None, ge=1, le=65535)

@@ -110,7 +110,10 @@ def length_s(trace: Sequence[TraceRequest]) -> int:
 def first_seconds(
     trace: Sequence[TraceRequest], duration_s: int, max_tokens: int = 0
 ) -> list[TraceRequest]:
-    """Return the requests that are replayed. With `max_tokens`, longer ones are left out."""
+    """Return a trace's requests of the first `duration_s`, without any longer than `max_tokens`.
+
+    A `max_tokens` of 0 sets no limit.
+    """
     longest = max_tokens or math.inf
     return [each for each in trace if each.at_s < duration_s and each.tokens <= longest]
 
@@ -118,10 +121,11 @@ def first_seconds(
 def most_in_flight(
     requests: Sequence[TraceRequest], slots: int, timeout_s: int, size_of: Callable[[int], int]
 ) -> int:
-    """Return the largest total size of the requests that a server can be working on at once.
+    """Return an upper bound on the KV cache that a server's requests in flight take at one time.
 
-    Those are at most `slots` requests, and they were all sent within `timeout_s`, after which a
-    request is given up. So they lie within two neighbouring periods of that length.
+    `size_of` turns a request's tokens into its cache size. At most `slots` requests are in flight,
+    and all were sent within `timeout_s`, after which a request is given up. So the bound is the sum
+    of the `slots` largest in any two neighbouring periods of that length.
     """
     periods = defaultdict(list)
     for request in requests:
@@ -133,7 +137,10 @@ def most_in_flight(
 def split_among_tenants(
     trace: Sequence[TraceRequest], parts: Sequence[float]
 ) -> list[list[TraceRequest]]:
-    """Split requests among tenants. Each goes to the tenant that is furthest behind its part."""
+    """Deal requests out to tenants in proportion to `parts`, each tenant's fraction of the load.
+
+    Each request goes to the tenant that is furthest below its fraction.
+    """
     by_tenant: list[list[TraceRequest]] = [[] for _ in parts]
     for count, request in enumerate(trace, start=1):
         behind = [

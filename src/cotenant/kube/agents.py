@@ -55,7 +55,7 @@ PYTHON = Runtime(image="python:3.12.11-slim", program="python3")
 
 
 def program_files(folder: str = "") -> list[Path]:
-    """Return the files in one job's folder, or by default in all of them, sorted by name."""
+    """Return the files in a subfolder of `include/collectors/`, or in all of it, sorted by name."""
     paths = (bundled_dir() / "include" / "collectors" / folder).rglob("*")
     files = [path for path in paths if path.is_file() and path.parent.name != "__pycache__"]
     return sorted(files, key=lambda path: path.name)
@@ -70,7 +70,7 @@ def pod_programs(with_nvml: bool = False) -> dict[str, str]:
 
 
 def write_programs(folder: Path) -> Path:
-    """Write all programs into `folder`, side by side as in a pod, and return the folder."""
+    """Copy the programs that run in pods into `folder`, without subfolders, and return `folder`."""
     folder.mkdir(exist_ok=True)
     for name, source in pod_programs().items():
         (folder / name).write_text(source)
@@ -88,7 +88,7 @@ def programs_config_map(plan: PodPlan, attempt: AttemptId, programs: Mapping[str
 
 
 def with_programs(pod: Manifest, attempt: AttemptId) -> Manifest:
-    """Return the pod with the programs and an empty work folder mounted."""
+    """Return the pod with cotenant's scripts (a ConfigMap) and an empty work folder mounted."""
     source = {"configMap": {"name": attempt.name("programs")}}
     pod = with_volume(pod, "programs", PROGRAMS_DIR, source)
     return with_volume(pod, "work", WORK_DIR, {"emptyDir": {}})
@@ -122,7 +122,10 @@ class PodConnection(http.client.HTTPConnection):
 
 
 class Agent:
-    """The client of an agent's `pod_server.py`. Its actions are idempotent, so calls retry."""
+    """An HTTP client for the control server (`pod_server.py`) in one of cotenant's own pods.
+
+    The server's actions are idempotent, so a call is retried if its connection breaks.
+    """
 
     def __init__(
         self,
@@ -145,11 +148,11 @@ class Agent:
         )
 
     def call(self, action: str, **message: object) -> Any:
-        """Run one of the agent's actions, and return its JSON answer."""
+        """Post an action to the pod's control server, and return the JSON answer."""
         return json.loads(self._post(action, message))
 
     def fetch(self, file: Message) -> bytes:
-        """Download a file that `files` has listed. Raise an error if its checksum differs."""
+        """Download a file from the pod, given its entry from `files`, and verify its SHA-256."""
         content = bytearray()
         while len(content) < file["size"]:
             chunk = self._post("read", {"name": file["name"], "offset": len(content)})

@@ -60,7 +60,10 @@ def remove_leftovers(
 def remove_parts(
     cluster: Cluster, plan: ModePlan, attempt: AttemptId, parts: Sequence[str]
 ) -> None:
-    """Delete the named parts of an attempt. Objects that tenants share, such as a claim, stay."""
+    """Delete some of an attempt's pods and custom objects, named by part, such as `collector`.
+
+    ConfigMaps stay, and so do objects that tenants share, such as a ResourceClaim.
+    """
     namespaces, kinds = _scope(plan)
 
     def should_delete(found: Manifest) -> bool:
@@ -125,7 +128,7 @@ class _Removal:
         self._with_config_maps = with_config_maps
 
     def run(self) -> list[str]:
-        """Delete the objects in a safe order, wait for that, and return the pods' names."""
+        """Delete custom objects, then pods, then ConfigMaps; wait; and return the pods' names."""
         pods = self._selected(self._cluster.pods(self._labels))
         namespaces = sorted({*self._namespaces, *(pod["namespace"] for pod in pods)})
         # Custom objects go first, or an operator would replace the pods. A claim stays until its

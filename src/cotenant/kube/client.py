@@ -73,8 +73,9 @@ retry_on_conflict = tenacity.retry(
 class Cluster:
     """A client for one cluster, which retries during an outage and raises cotenant's own errors.
 
-    It resolves private values in what it creates, and redacts them from the logs that it reads. A
-    method that reads one object returns None if there is no such object.
+    It replaces placeholders by the secrets that they stand for in the objects that it creates, and
+    redacts credentials from the logs that it reads. A method that reads one object returns None if
+    there is no such object.
     """
 
     def __init__(
@@ -177,7 +178,7 @@ class Cluster:
             self._call(self._custom.create_namespaced_custom_object, *where, manifest, **options)
 
     def refusal(self, manifest: Manifest) -> str | None:
-        """Return why a dry run through admission refuses the object, or None if it is accepted."""
+        """Dry-run the object's creation, and return why the API server refuses it, or else None."""
         try:
             self.create(manifest, dry_run="All")
         except ConflictError:  # It has passed admission, and only its name is taken.
@@ -257,7 +258,7 @@ class Cluster:
         return self._find(self._coordination.read_namespaced_lease, name, namespace)
 
     def write_lease(self, lease: Manifest) -> None:
-        """Create the lease, or replace exactly the version that was read."""
+        """Create the Lease, or update it. Raise `ConflictError` if someone else wrote it first."""
         metadata = lease["metadata"]
         if "resourceVersion" in metadata:
             replace = self._coordination.replace_namespaced_lease
@@ -317,7 +318,7 @@ class Cluster:
             response.close()
 
     def execute(self, namespace: str, name: str, command: Sequence[str]) -> str:
-        """Return what a command prints in a pod, its errors included, once it has ended."""
+        """Run a command in a pod, wait until it ends, and return its stdout and stderr."""
         session = self._send(
             self._open_websocket,
             lambda api: stream(
@@ -404,10 +405,11 @@ class Cluster:
         return list(self._call(method, label_selector=_selector(labels))["items"])
 
     def _open_websocket(self, open_with: Callable[[Any], Any]) -> Any:
-        """Return what `open_with` opens, or fail as in an outage if the handshake stalls.
+        """Open a websocket by calling `open_with`. Raise `ApiException` if the handshake stalls.
 
-        The Kubernetes client takes no time limit for a handshake, so it runs in a thread that
-        can be left behind. Whatever that thread opens too late is closed.
+        That error counts as an outage. The Kubernetes client takes no time limit for a handshake,
+        so it runs in a thread that can be left behind. Whatever that thread opens too late is
+        closed.
         """
         opened: Future[Any] = Future()
 

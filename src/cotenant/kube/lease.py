@@ -38,7 +38,7 @@ class Holding(NamedTuple):
 
 
 class NodeLease:
-    """One job's view of the lease on one node."""
+    """Acquires, renews and releases, for one job, the Kubernetes Lease that reserves a node."""
 
     def __init__(
         self,

@@ -80,9 +80,10 @@ def was_lost(pod: Manifest | None, is_ours: bool = True) -> bool:
 def fatal_problem(
     pod: Manifest | None, now: datetime, grace: timedelta = _UNSCHEDULABLE_GRACE
 ) -> str | None:
-    """Return why the pod's status rules out that it runs, or None if it runs or still may.
+    """Return why a pod has stopped or can never start, judging by its status, or else None.
 
-    Any exit is a problem, since none of a run's pods is meant to end by itself.
+    Any exit is a problem, since none of a run's pods is meant to end by itself. A pod may be
+    unschedulable for as long as `grace`.
     """
     if pod is None or container_state(pod) == "deleted":
         return "it was deleted"
@@ -121,7 +122,8 @@ def _creation_problem(pod: Manifest, events: Sequence[Manifest], now: datetime) 
     """Return the runtime's message if it has kept failing to create the pod's container.
 
     The kubelet retries for ever, for example when a CDI device is unknown. A single failure is
-    common after a long pull, so the grace counts from the first failure, where an event tells it.
+    common after a long pull, so the grace period starts at the first failure event, or without one
+    at the pod's creation.
     """
     waiting = container_status(pod).get("state", {}).get("waiting", {})
     if waiting.get("reason") != "CreateContainerError":
@@ -155,7 +157,7 @@ def are_all_lost(cluster: Cluster, attempt: AttemptId) -> bool:
 
 @contextmanager
 def detecting_lost_pods(cluster: Cluster, attempt: AttemptId) -> Iterator[None]:
-    """Raise `CutOffError` in place of any error, if the pods that were there are all gone.
+    """Turn an error in the block into `CutOffError` if all the attempt's pods were lost meanwhile.
 
     A node's restart shows in many ways, such as a command in a pod that ends without output.
     """

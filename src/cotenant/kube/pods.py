@@ -73,7 +73,7 @@ _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def frontend_of(tenant: str) -> str:
-    """Return the part that takes a tenant's requests, where its engine runs as two pods."""
+    """Return the name suffix of a tenant's frontend pod, for an engine that runs as two pods."""
     return f"{tenant}-frontend"
 
 
@@ -88,7 +88,7 @@ class AttemptId:
     number: int
 
     def name(self, part: str) -> str:
-        """Return the name of the Kubernetes object for one part of the attempt."""
+        """Return the name of one of the attempt's objects. `part` is its suffix, such as `load`."""
         return f"cotenant-{self.run_id.hex[:12]}-{self.number}-{part}"
 
     @property
@@ -96,14 +96,14 @@ class AttemptId:
         return {RUN_LABEL: str(self.run_id), ATTEMPT_LABEL: str(self.number)}
 
     def marker(self, tenant: str) -> str:
-        """Return the mount point by which the collector recognises a tenant's processes."""
+        """Return a path that only this tenant's pod mounts, which identifies its processes."""
         return f"/cotenant/{self.name(tenant)}"
 
 
 def base_container(
     plan: PodPlan, role: Role, image: str, command: Sequence[str], env: Mapping[str, str]
 ) -> Manifest:
-    """Return a container with the site's variables, and its resources for this role."""
+    """Return a container spec with the site's environment, and the resources for a pod's role."""
     requests = {"requests": {"cpu": CPU_REQUESTS[plan.site.device.kind][role]}}
     return {
         "name": CONTAINER,
@@ -126,7 +126,7 @@ def base_pod(
     container: Manifest,
     volumes: Sequence[Volume],
 ) -> Manifest:
-    """Return a pod with one container, sent to the site's node and limited to the plan's time."""
+    """Return the manifest of a one-container pod on the site's node, with the plan's time limit."""
     site = plan.site
     mounts = [
         {"name": f"host-{index}", "mountPath": volume.path, "readOnly": volume.read_only}
@@ -168,7 +168,7 @@ def base_pod(
 
 
 def metadata(plan: PodPlan, attempt: AttemptId, part: str, role: str) -> Manifest:
-    """Return the name, namespace and labels of the object for one part of an attempt."""
+    """Return the name, namespace and labels of an attempt's object, whose name ends in `part`."""
     return {
         "name": attempt.name(part),
         "namespace": plan.site.namespace,
@@ -216,7 +216,7 @@ def host_volumes(plan: PodPlan) -> list[Volume]:
 
 
 def with_gpus(plan: PodPlan, pod: Manifest, visible: str, capabilities: str | None) -> Manifest:
-    """Return the pod with access to GPUs, past every device plugin, so it reserves no share.
+    """Return the pod with GPU access that bypasses the device plugins, and so reserves nothing.
 
     `visible` is `all`, or the UUIDs of GPUs or MIG instances with commas between them. With
     `capabilities` of None, the image's own NVIDIA_DRIVER_CAPABILITIES stay in force.
@@ -249,7 +249,7 @@ def with_gpus(plan: PodPlan, pod: Manifest, visible: str, capabilities: str | No
 
 
 def admin_claim_template(namespace: str) -> Manifest:
-    """Return the template of the claim by which a pod gets every GPU and reserves none."""
+    """Return a DRA ResourceClaimTemplate that gives a pod every GPU, and reserves none."""
     request = {"deviceClassName": DRA_CLASS, "allocationMode": "All", "adminAccess": True}
     return {
         "apiVersion": "resource.k8s.io/v1",

@@ -1,4 +1,4 @@
-"""Resolves a plan's placeholders in outgoing manifests, and redacts the logs that come back."""
+"""Puts secrets in place of their placeholders in outgoing manifests, and redacts pods' logs."""
 
 import json
 import re
@@ -31,11 +31,11 @@ _SHORTEST_SECRET_NUMBER = 20
 
 
 class ValueGoneError(CotenantError):
-    """A template no longer holds the private value that it held when the plan was made."""
+    """A secret that a plan refers to is no longer in its template, or cannot be read."""
 
 
 class PrivateValues:
-    """The private values behind the placeholders of one redacted plan."""
+    """Looks up the secrets behind a plan's placeholders, to fill in manifests and redact logs."""
 
     def __init__(
         self,
@@ -44,17 +44,17 @@ class PrivateValues:
         mask: Callable[[str], None] = lambda _: None,
         read_frozen: Callable[[], Mapping[str, str]] = dict,
     ) -> None:
-        """Prepare to resolve the placeholders of `plan`.
+        """Prepare to look up the secrets that the placeholders in `plan` stand for.
 
-        `mask` is called with each spelling of a value that must stay out of this process's log.
-        `read_frozen` returns the values as they were when the plan was made. Without them, only the
-        templates' files are read.
+        `mask` is called with each plain or escaped form of a value that must stay out of this
+        process's log. `read_frozen` returns the values as they were when the plan was made. If it
+        returns none, only the templates' files are read.
         """
         self._read_frozen = read_frozen
         self._plan, self._catalogue, self._mask = plan, cache(open_catalogue), cache(mask)
 
     def resolve_placeholders(self, manifest: Manifest) -> Manifest:
-        """Return the manifest with the plan's placeholders replaced by their values."""
+        """Return the manifest with each `<withheld:...>` placeholder replaced by its secret."""
 
         def resolved(key: str, text: str) -> str:
             return PLACEHOLDER.sub(partial(self._resolve, key in _EXPANDED), text)
@@ -105,7 +105,7 @@ class PrivateValues:
 
     @cached_property
     def _values(self) -> dict[str, str]:
-        """The value that each placeholder stands for now."""
+        """The secret behind each placeholder: its value when planned, or a renewed credential."""
         values: dict[str, str] = {}
         for kind, name in {
             (placeholder["kind"], placeholder["name"])
@@ -130,7 +130,7 @@ class PrivateValues:
 
     @cached_property
     def _redactions(self) -> dict[bytes, bytes]:
-        """The placeholder for each spelling of each credential.
+        """A map from each credential, plain or escaped, to the placeholder shown in logs.
 
         The longest comes first, since one credential may contain another.
         """

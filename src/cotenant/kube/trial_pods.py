@@ -136,9 +136,10 @@ def gpu_problems(site: Site, found: Sequence[Gpu]) -> list[str]:
 
 
 def try_connection(cluster: Cluster, site: Site, load: Manifest, port: int) -> str:
-    """Connect from the pod `load` to a pod that listens as a tenant would.
+    """Test that the load generator's pod can reach a tenant's port, with two short-lived pods.
 
-    Return AIPerf's version and the node on which the load pod ran, as one phrase.
+    `load` is the load generator's manifest. Return a phrase with AIPerf's version and the node on
+    which that pod ran.
     """
     server = _python_pod(_trial_plan(site), None, "tenant", _SERVE, str(port))
     with _running(cluster, server) as listening:
@@ -225,7 +226,10 @@ def _await_address(cluster: Cluster, pod: Manifest) -> str:
 
 @contextmanager
 def _running(cluster: Cluster, pod: Manifest) -> Iterator[TrialResult]:
-    """Run a pod to the end of its trial. Afterwards delete it, and wait until it is gone."""
+    """Create a test pod, and yield it with its output once it has printed `END_OF_TRIAL`.
+
+    When the block ends, delete the pod and wait until it is gone.
+    """
     where = pod["metadata"]["namespace"], pod["metadata"]["name"]
     try:
         cluster.create(pod)

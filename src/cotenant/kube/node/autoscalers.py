@@ -1,8 +1,9 @@
 """Keeps Karpenter and the cluster autoscaler from removing a node while it is needed.
 
-Two node annotations forbid scale-down. A study and each of its runs all need them, and a study
-holds no lease. So the annotation `cotenant/keep` lists the holders, with the earlier values of
-those two annotations, and the last holder to leave puts the values back.
+Two node annotations forbid scale-down. A study and each of its runs all need them at once, and a
+study holds no lease. So the annotation `cotenant/keep` lists the holders (the studies and jobs that
+need the node), with the earlier values of those two annotations, and the last holder to leave puts
+the values back.
 """
 
 import json
@@ -28,14 +29,17 @@ def may_patch_node(site: Site) -> bool:
 
 
 def protect_node(cluster: Cluster, node: str, holder: str) -> None:
-    """Protect the node from scale-down until `holder`, and every other holder, is released."""
+    """Annotate the node against scale-down, on behalf of `holder`, the id of a study or job.
+
+    The protection lasts until every holder has released the node.
+    """
     _update(cluster, node, lambda holders: holders | {holder: datetime.now(UTC)})
 
 
 def release_node(cluster: Cluster, node: str, is_done: Callable[[str, datetime], bool]) -> bool:
-    """Drop the holders for which `is_done(id, since)` is true, and tell whether there were any.
+    """End the scale-down protection of each study or job for which `is_done(id, since)` is true.
 
-    When the last holder goes, the node can be scaled down again.
+    Return whether there was any. Once none protects the node, it can be scaled down again.
     """
     return _update(
         cluster,
@@ -47,7 +51,7 @@ def release_node(cluster: Cluster, node: str, is_done: Callable[[str, datetime],
 
 
 def release_holder(cluster: Cluster, node: str, holder: str) -> None:
-    """Drop one holder. When the last holder goes, the node can be scaled down again."""
+    """End one study's or job's protection of the node. Once none is left, it can be scaled down."""
     release_node(cluster, node, lambda name, _: name == holder)
 
 
@@ -59,7 +63,10 @@ def protected_nodes(cluster: Cluster) -> list[str]:
 
 @retry_on_conflict
 def _update(cluster: Cluster, name: str, change: Callable[[Holders], Holders]) -> bool:
-    """Apply `change` to the node's holders in one write, and tell whether they changed."""
+    """Apply `change` to the studies and jobs that protect the node from scale-down.
+
+    Set or restore the autoscalers' annotations in the same write. Return whether anything changed.
+    """
     if (node := cluster.node(name)) is None:
         return False
     now = node["metadata"].get("annotations", {})

@@ -17,7 +17,10 @@ _MEMORY_TOLERANCE = 0.02
 
 
 def locate_site(cluster: Cluster, site: Site) -> Site:
-    """Return the site with a node that its labels select, and the UUIDs of that node's GPUs."""
+    """Choose a node for a site that gives only a node selector, and fill in its GPUs' UUIDs.
+
+    A short-lived pod reads the GPUs. A site that names its node is returned as it is.
+    """
     if not site.awaits_node:
         return site
     site = with_chosen_node(cluster, site)
@@ -40,7 +43,7 @@ def require_chosen_node(cluster: Cluster, name: str, labels: Mapping[str, str]) 
 
 
 def with_chosen_node(cluster: Cluster, site: Site) -> Site:
-    """Return the site on the first node, by name, that has its labels and can take a run.
+    """Return the site pinned to the first Ready, uncordoned node, by name, that its labels select.
 
     A node on which others use the GPUs comes last. The site's GPU UUIDs are still placeholders.
     """
@@ -70,7 +73,10 @@ def _await_end_of_switch(cluster: Cluster, site: Site) -> None:
 
 
 def _require_as_described(site: Site, gpus: list[Gpu]) -> None:
-    """Refuse GPUs that differ from the site's file, from which shares and memory are planned."""
+    """Raise an error if the node's GPUs differ from the site's file in number, card, SMs or memory.
+
+    Shares and memory are planned from that file.
+    """
     device = site.device
 
     def is_alike(gpu: Gpu) -> bool:
@@ -92,7 +98,7 @@ def _require_as_described(site: Site, gpus: list[Gpu]) -> None:
 
 
 def _matches(labels: Mapping[str, str], node: Manifest) -> bool:
-    """Tell whether the node had these labels before any run switched it."""
+    """Tell whether the node has all these labels, ignoring a run's temporary changes to them."""
     return labels.items() <= NodeFacts.of(node).at_rest().labels.items()
 
 

@@ -112,17 +112,20 @@ class NodeFacts:
         return next((each for each in self.daemon_sets or [] if str(each) == str(daemon)), None)
 
     def placement_of(self, daemon: Daemon) -> Daemon:
-        """Return a pod's DaemonSet if it is known, since the pod lacks the DaemonSet's affinity."""
+        """Return the daemon whose selectors to check: the pod's DaemonSet if known, else the pod.
+
+        The DaemonSet is better, since a pod lacks its DaemonSet's node affinity.
+        """
         return self.daemon_set_of(daemon) or daemon
 
     @property
     def departing(self) -> list[Daemon]:
-        """The daemons that still have a pod on the node, which they no longer select."""
+        """The daemon pods that are about to stop, since the node's labels no longer match them."""
         return [each for each in self.daemons if not self.placement_of(each).selects(self.labels)]
 
     @property
     def saved(self) -> Manifest | None:
-        """The record of how a run found the node (see `hold`), or None if there is none."""
+        """The node's state before a run took it, from the annotation that `hold` wrote, or None."""
         if not (text := self.annotations.get(RESTORE_ANNOTATION)):
             return None
         saved = dict(json.loads(text))
@@ -176,7 +179,7 @@ def is_ready(node: Manifest) -> bool:
 
 
 def foreign_gpu_pods(cluster: Cluster, node: str) -> list[str]:
-    """Return, as namespace/name, the pods of others that use the node's GPUs under any stack."""
+    """Return, as namespace/name, the pods that use the node's GPUs and are not cotenant's."""
     return [
         f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
         for pod in cluster.pods_on(node)
@@ -207,7 +210,7 @@ def _uses_gpu(pod: Manifest) -> bool:
         key in ("gpu-fraction", "gpu-memory") or key.startswith("nvidia.com/container.")
         for key in metadata.get("annotations", {})
     )
-    # Plugins and exporters see every GPU in this way too, but run nothing on them.
+    # Plugins and exporters get GPUs in these two ways too, but run nothing on them.
     by_nri = any(key.startswith("nvidia.cdi.k8s.io/") for key in metadata.get("annotations", {}))
     by_variable = any(
         each["name"] == "NVIDIA_VISIBLE_DEVICES"
@@ -219,7 +222,7 @@ def _uses_gpu(pod: Manifest) -> bool:
 
 
 def _claims_gpu(cluster: Cluster, pod: Manifest) -> bool:
-    """Tell whether one of the pod's claims reserves a GPU. A monitor's admin access does not."""
+    """Tell whether a pod has a DRA claim that reserves a GPU, as one with admin access does not."""
     claims = [
         *pod["spec"].get("resourceClaims", []),
         *pod["status"].get("resourceClaimStatuses", []),
@@ -268,7 +271,7 @@ def site_problems(cluster: Cluster, site: Site) -> list[str]:
 
 
 def visiting_load_pod(cluster: Cluster, node: str) -> str | None:
-    """Describe a load pod that a run on another node has put on this node, or return None.
+    """Describe a load generator's pod that runs here for a run on another node, or return None.
 
     Such a pod is not covered by this node's lease.
     """

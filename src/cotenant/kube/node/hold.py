@@ -16,8 +16,6 @@ The annotation `cotenant/restore` records the node as it was found. Only `labels
     gpus           each GPU's compute mode, MIG mode and pending MIG mode
     may_reboot     whether the site had consented to a reboot
     cordoned       whether the node's cordon is ours
-
-Checks the GPU settings that outlast a run: the compute mode and the MIG mode.
 """
 
 import json
@@ -77,7 +75,10 @@ Fence = Literal["tainted", "cordoned", "open"]
 
 
 class NodeHold:
-    """Takes a node for a run, and gives it back. Only the holder of its lease may use this."""
+    """Closes a node to other pods, sets it up for a run's sharing mode, and later restores it.
+
+    Only the holder of the node's lease may use this.
+    """
 
     def __init__(
         self,
@@ -121,9 +122,10 @@ class NodeHold:
         return list(switch.changes)
 
     def restore(self) -> bool:
-        """Undo whatever a run has done, this one or a dead one. Return False if there was nothing.
+        """Restore and reopen the node after this run or a crashed one, clock locks included.
 
-        Raise `SwitchError`, with the commands that mend it, unless the node is then as it was.
+        Return False if there was nothing to undo. If the node is not as it was afterwards, raise
+        `SwitchError` with the commands that mend it.
         """
         if (node := self._cluster.node(self._node)) is None:
             return False
@@ -195,7 +197,10 @@ class NodeHold:
         self._fence(saved, "tainted")
 
     def _switch_back(self, saved: Manifest) -> None:
-        """Set the recorded labels again, and wait until the node is as it was found."""
+        """Restore the node's recorded labels, MIG layout and device plugins, and wait for them.
+
+        This may taint or cordon the node or, with the site's consent, reboot it.
+        """
         start, labels = NodeFacts.read(self._cluster, self._node), saved["labels"]
         switch = self._new_switch(start, "recover")
         undo = _differing(labels, start)
@@ -227,13 +232,17 @@ class NodeHold:
                 f"{error} It stays closed to new pods, and the janitor or the next run tries "
                 f"again. To mend it by hand: {commands}"
             ) from None
-        # A scheduler would still take the node for its own, and send pods that nothing limits.
+        # Remove the registrations of the run's plugin, or its scheduler would keep sending pods,
+        # whose limits nothing enforces.
         now = NodeFacts.of(existing_node(self._cluster, self._node))
         stale = dict.fromkeys(set(_registrations(now)) - set(saved["registrations"]))
         self._cluster.patch_node(self._node, {"metadata": {"labels": labels, "annotations": stale}})
 
     def _plugin_differences(self, saved: Manifest) -> list[str]:
-        """Return how a node that was not switched differs, as it may after a GPU's fault."""
+        """Wait for the node's plugins and GPU counts to be as before, and report it if they aren't.
+
+        This is for a run that changed no label. A GPU's fault may still have upset the plugin.
+        """
         start = NodeFacts.read(self._cluster, self._node)
         limit_s = min(_UNSWITCHED_LIMIT_S, self._site.switch_limit_s)
         try:
@@ -247,7 +256,7 @@ class NodeHold:
         return []
 
     def _label_differences(self, saved: Manifest) -> list[str]:
-        """Report a plugin, config or layout that others chose meanwhile. It is not undone."""
+        """Report the plugin and MIG labels that others changed during the run, but keep them."""
         now = NodeFacts.of(existing_node(self._cluster, self._node))
         if not (changed := _differing(saved.get("untouched", {}), now)):
             return []
@@ -300,7 +309,10 @@ class NodeHold:
 
     @retry_on_conflict
     def _fence(self, saved: Manifest | None, fence: Fence) -> None:
-        """Write the taint or cordon together with the record, so it can always be undone."""
+        """Taint, cordon or reopen the node, and store `saved` in its annotation `cotenant/restore`.
+
+        One write does both, so the change can always be undone. None removes the annotation.
+        """
         node = existing_node(self._cluster, self._node)
         spec = node.get("spec", {})
         taints = [each for each in spec.get("taints", []) if each["key"] != HELD_TAINT]
@@ -365,7 +377,7 @@ def _awaits_manager(saved: Manifest, now: NodeFacts) -> bool:
 
 
 def _pending_restoration(saved: Manifest, now: NodeFacts) -> list[str]:
-    """Return the ways in which the node still differs from its record."""
+    """List how the node's plugins, GPU counts and labels still differ from before the run."""
     found = [f"{each} has not stopped" for each in now.departing]
     if _awaits_manager(saved, now):
         found.append(f"{MIG_STATE_LABEL} is {now.labels.get(MIG_STATE_LABEL, 'unset')}")
@@ -387,7 +399,8 @@ def _pending_restoration(saved: Manifest, now: NodeFacts) -> list[str]:
         saved["signs"][SHARING_LABEL] or "none"
     ):
         found.append(f"{SHARING_LABEL} is {sharing}")
-    # The next run would take a label that feature discovery has yet to rewrite for MIG instances.
+    # Wait for feature discovery to rewrite the product label, or the next run would read the wrong
+    # MIG layout from it.
     products = (now.labels.get(PRODUCT_LABEL), saved["signs"].get(PRODUCT_LABEL))
     if all(products) and len({str(each).partition("-MIG-")[2] for each in products}) > 1:
         found.append(f"{PRODUCT_LABEL} is {products[0]}")
@@ -395,18 +408,25 @@ def _pending_restoration(saved: Manifest, now: NodeFacts) -> list[str]:
 
 
 def unfit_gpus_at_rest(plan: ModePlan, node: NodeFacts, gpus: Sequence[Gpu]) -> list[str]:
-    """Return why the node may not be switched for the plan, or would be unfit even afterwards."""
+    """Return the GPU settings that forbid a run, as seen before the node is switched to its mode.
+
+    They are a pending change of MIG mode, a compute mode that would shut tenants out, and a MIG
+    change that may need a reboot to which the site has not consented.
+    """
     unfit = _pending_mig_changes(gpus) if _sets_compute_mode(node) else _unfit_gpus(plan, gpus)
     return [*unfit, *_resets_without_consent(plan, node, gpus)]
 
 
 def _unfit_gpus(plan: ModePlan, gpus: Sequence[Gpu]) -> list[str]:
-    """Return why the plan's tenants may not start on these GPUs, each with the remedy."""
+    """Describe each pending MIG change and compute mode that blocks a tenant, with remedies."""
     return [*_pending_mig_changes(gpus), *_wrong_compute_modes(plan, gpus)]
 
 
 def _sets_compute_mode(node: NodeFacts) -> bool:
-    """Tell whether the plugin's MPS daemon runs, which resets the compute mode when it stops."""
+    """Tell whether NVIDIA's device plugin runs MPS on the node, and so owns the compute mode.
+
+    Its MPS daemon resets the compute mode when it stops.
+    """
     return node.labels.get(SHARING_LABEL) == "mps"
 
 
@@ -416,7 +436,7 @@ def _settings_of(gpus: Sequence[Gpu]) -> GpuSettings:
 
 
 def differences(before: GpuSettings, gpus: Sequence[Gpu]) -> Iterator[str]:
-    """Yield how the GPUs differ from before, each with the command that mends it."""
+    """Yield each GPU that has gone or changed its compute mode or MIG mode, with the remedy."""
     after = _settings_of(gpus)
     for uuid, old in before.items():
         if uuid not in after:
@@ -467,7 +487,11 @@ def _wrong_compute_modes(plan: ModePlan, gpus: Sequence[Gpu]) -> list[str]:
 
 
 def _resets_without_consent(plan: ModePlan, node: NodeFacts, gpus: Sequence[Gpu]) -> list[str]:
-    """Return why the MIG mode may not change: the request could stay pending until a reboot."""
+    """Return a refusal if the plan's change of MIG mode may need a reboot that the site forbids.
+
+    A GPU of compute capability 8.0, such as an A100, needs a reset for that change. In a virtual
+    machine, the change could stay pending until a reboot.
+    """
     unwanted = "disabled" if plan.node.mig_profiles else "enabled"
     # Later generations change their MIG mode without a reset.
     stuck = [

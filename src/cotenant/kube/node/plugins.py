@@ -86,7 +86,7 @@ class Daemon:
 
     @cached_property
     def env(self) -> dict[str, str | None]:
-        """The variables of all its containers. A variable that is set by reference is None."""
+        """The environment of the daemon's containers. A variable that uses `valueFrom` is None."""
         return {
             each["name"]: None if "valueFrom" in each else each.get("value", "")
             for container in self.pod_spec["containers"]
@@ -95,7 +95,7 @@ class Daemon:
 
     @property
     def words(self) -> list[str]:
-        """The commands and arguments of all its containers, split at white space."""
+        """The commands and arguments of the daemon's containers, split at white space."""
         return [
             word
             for container in self.pod_spec["containers"]
@@ -172,7 +172,7 @@ class Daemon:
 
 
 def daemon_pods(cluster: Cluster, node: str) -> list[Daemon]:
-    """Return the recognised daemons that have a pod on the node."""
+    """Return the device plugins and other GPU daemons that have a pod on the node."""
     found = []
     for pod in cluster.pods_on(node):
         metadata, has_ended = pod["metadata"], pod["status"].get("phase") in ("Succeeded", "Failed")
@@ -186,7 +186,7 @@ def daemon_pods(cluster: Cluster, node: str) -> list[Daemon]:
 
 
 def daemon_sets(cluster: Cluster, node: str) -> list[Daemon] | None:
-    """Return the cluster's recognised DaemonSets, or None without the right to list them."""
+    """Return the DaemonSets of device plugins and GPU daemons, or None if listing is forbidden."""
     try:
         items = [each for page in cluster.pages("daemonsets", "apps/v1") for each in page["items"]]
     except RefusedError:
@@ -255,7 +255,7 @@ class NodePlatform(NamedTuple):
 
 
 def recognise(node: Manifest, pods: Sequence[Manifest]) -> NodePlatform:
-    """Return a node's platform and stack, given the pods that run on it."""
+    """Detect a node's platform (such as EKS) and GPU software stack from its labels and pods."""
     labels = node["metadata"].get("labels", {})
     platform = _platform(labels, node.get("status", {}).get("nodeInfo", {}))
     containers = [each for pod in pods for each in pod["spec"]["containers"]]

@@ -50,7 +50,7 @@ _FALSE = ("", "0", "f", "false")
 
 @dataclass
 class _PluginSwitch:
-    """The label changes that stop and start device plugins, or the reasons why there are none."""
+    """The label changes that stop and start device plugins, or why that cannot be done."""
 
     labels: LabelChanges = field(default_factory=dict)
     # These labels restart a plugin. They hold only during the switch, and during the switch back.
@@ -60,7 +60,7 @@ class _PluginSwitch:
 
 
 class Change(NamedTuple):
-    """The change of one node label, with the setting of `may_change` that permits it."""
+    """A change of one node label, with the entry of the site's `may_change` that it needs."""
 
     setting: NodeSetting
     label: str
@@ -83,7 +83,10 @@ class Switch(NamedTuple):
 
 
 def plan_switch(target: NodeTarget, node: NodeFacts, site: Site) -> Switch:
-    """Return the changes that set the node up: none if it is set up, by whatever means."""
+    """Plan the label changes that give a node the plugin, config and MIG layout that a mode needs.
+
+    There are none if the node is set up already. The result's `gaps` say why it cannot be set up.
+    """
     if not (missing := unmet(target, node, site) or _selected_otherwise(target, node, site)):
         return Switch()
     gaps: list[str] = []
@@ -114,7 +117,7 @@ def plan_switch(target: NodeTarget, node: NodeFacts, site: Site) -> Switch:
 
 
 def unmet(target: NodeTarget, node: NodeFacts, site: Site) -> list[str]:
-    """Return each way in which the node is not set up for the target."""
+    """Describe each resource, label, plugin or MIG setting that a mode needs and the node lacks."""
     return [
         *_unmet_resources(target, node),
         *(
@@ -167,16 +170,19 @@ def _competitors_of(plugin: str | None, node: NodeFacts) -> list[Daemon]:
 def _plan_plugins(
     wanted: str | None, node: NodeFacts, site: Site, changes_mig: bool
 ) -> _PluginSwitch:
-    """Return the switch after which `wanted`, if given, runs without a competing plugin.
+    """Plan the label changes that start the device plugin `wanted`, if any, and stop its rivals.
 
-    With `changes_mig`, it also stops the plugins that the MIG manager does not know of. They keep
-    the GPUs open, and so would make the change fail.
+    With `changes_mig`, they also stop the plugins that the MIG manager does not know of. Those keep
+    the GPUs open, and so would make the change of MIG layout fail.
     """
     return _PluginPlanner(wanted, node, site, changes_mig).plan()
 
 
 class _PluginPlanner:
-    """Works out a `_PluginSwitch` from the node's pods and the cluster's DaemonSets."""
+    """Plans which node labels to change so that the wanted device plugin runs, and no rival does.
+
+    It works from the node's pods and the selectors of the cluster's DaemonSets.
+    """
 
     def __init__(self, wanted: str | None, node: NodeFacts, site: Site, changes_mig: bool) -> None:
         self._wanted, self._node, self._site = wanted, node, site
@@ -288,7 +294,10 @@ class _PluginPlanner:
             )
 
     def _stop(self, daemon: Daemon) -> LabelChanges:
-        """Return a label that takes the daemon off the node, and starts no other plugin there."""
+        """Return a label change that stops the daemon on this node, and starts no other plugin.
+
+        If there is none, record why and return no change.
+        """
         idle = [each for each in self._installed if not each.selects(self._after)]
         own = self._site.plugins.get(daemon.plugin, {})
         for key in (key for key in own if key in daemon.label_keys):
@@ -305,7 +314,11 @@ class _PluginPlanner:
         return {}
 
     def _restart_competitors(self) -> None:
-        """Plan restarts where two competing plugins run. The last to start gets the socket."""
+        """Plan plugin restarts for a node on which both NVIDIA's and HAMi's device plugins run.
+
+        They share one kubelet socket, which the last to start gets. So the wanted plugin restarts
+        in the switch, and the one that had the socket restarts in the switch back.
+        """
         node, switch = self._node, self._switch
         is_split = node.resources.get("nvidia.com/gpu", 0) > len(self._site.devices)
         is_hami = is_split and node.labels.get(SHARING_LABEL, "none") == "none"
@@ -316,7 +329,7 @@ class _PluginPlanner:
                 switch.pause_back |= self._stop(daemon)
 
     def _obstacles(self) -> Iterator[str]:
-        """Yield why the labels would not bring the switch about, or would not undo it."""
+        """Yield each reason why the planned labels would fail to swap plugins, or swap back."""
         node, switch = self._node, self._switch
         paused = self._after | switch.pause | switch.pause_back
         leaving = [each for each in self._running if not each.selects(paused)]
@@ -348,7 +361,11 @@ class _PluginPlanner:
                     )
 
     def _must_overlap(self, old: Daemon, new: Daemon) -> bool:
-        """Tell whether one label swaps two plugins that the run's taint cannot hold apart."""
+        """Tell whether plugin `new` could start before `old` has stopped, where that would do harm.
+
+        That takes a label which controls both. It matters if the MIG layout changes too, or if the
+        two compete for nvidia.com/gpu and the run's taint does not hold them back.
+        """
         changed = {
             key for key, to in self._switch.labels.items() if self._node.labels.get(key) != to
         }
@@ -381,7 +398,10 @@ def _lacking_consent(changes: Sequence[Change], node: NodeFacts, site: Site) -> 
 
 
 def _selected_otherwise(target: NodeTarget, node: NodeFacts, site: Site) -> list[str]:
-    """Return the labels that choose another plugin, for a plugin whose pod is not recognised."""
+    """Describe the node labels that select another device plugin than the one that a mode needs.
+
+    This is only for a user's own plugin, whose pod cotenant cannot recognise.
+    """
     if target.plugin in GPU_PLUGINS:
         return []
     return [
@@ -447,7 +467,10 @@ def _layout_name(target: NodeTarget, site: Site) -> str | None:
 def _mig_layout(
     target: NodeTarget, node: NodeFacts, site: Site, gaps: list[str]
 ) -> dict[str, str | None]:
-    """Return the label that requests the target's MIG layout. Add to `gaps` if there is none."""
+    """Return the label change, if one is needed, that requests the MIG layout that a mode needs.
+
+    If the MIG manager has no name for that layout, add the reason to `gaps`.
+    """
     if not target.mig_profiles:
         return {MIG_LABEL: MIG_OFF} if _has_mig(node) else {}
     if _has_layout(target, node, site):
@@ -486,7 +509,10 @@ def _mig_gaps(node: NodeFacts, site: Site) -> Iterator[str]:
 def _config(
     target: NodeTarget, node: NodeFacts, site: Site, plugins: _PluginSwitch, gaps: list[str]
 ) -> dict[str, str | None]:
-    """Return the label that gives NVIDIA's plugin the config which the target needs."""
+    """Return the label change, if needed, that selects a mode's config of NVIDIA's device plugin.
+
+    If no label can select it, add the reason to `gaps`.
+    """
     if not (name := target.plugin_config) or (
         name == WHOLE_GPUS and _is_unshared(target, node, site)
     ):
@@ -526,7 +552,10 @@ def _config(
 
 
 def _is_unshared(target: NodeTarget, node: NodeFacts, site: Site) -> bool:
-    """Tell whether NVIDIA's plugin shares the GPUs in no way that the target rules out."""
+    """Tell whether the plugin's sharing strategy suits a mode that wants whole GPUs.
+
+    Unless the mode lists the strategies that it accepts, that means no time-slicing and no MPS.
+    """
     allowed = target.labels.get(SHARING_LABEL, ["", "none"])
     strategy = node.labels.get(SHARING_LABEL)
     # Without feature discovery, only the count shows that the plugin time-slices.

@@ -50,7 +50,10 @@ def changes_mig(node: NodeFacts, labels: Labels) -> bool:
 
 
 class NodeSwitch:
-    """One switch of a node, or one switch back. All its waits share one time limit."""
+    """The steps that change a node's device plugins and MIG layout, for a run or back after it.
+
+    All the waits of one such change share one time limit.
+    """
 
     def __init__(
         self,
@@ -82,7 +85,7 @@ class NodeSwitch:
             found = [f"{each} has not stopped" for each in now.departing]
             if PLUGIN_CONFIG_LABEL in first and now.labels.get(SHARING_LABEL) == "mps":
                 found.append("the plugin still runs MPS")
-            # The next plugin offers the same resource, and this count must not pass for its own.
+            # The next plugin offers the same resource, so the old count must go first.
             is_vacant = of_plugin(leaving, *COMPETING_PLUGINS) and not of_plugin(
                 now.daemons, *COMPETING_PLUGINS
             )
@@ -94,10 +97,11 @@ class NodeSwitch:
         self.wait(pending)
 
     def leave_hami(self) -> None:
-        """Make HAMi's scheduler forget the node, or it would send pods that nothing limits.
+        """Make HAMi's scheduler forget the node, or it would send pods with unenforced limits.
 
-        It drops a node only in a round in which the node advertises no GPU and its handshake has
-        expired, and it adds the node again for as long as the plugin's annotation is there.
+        This edits HAMi's node annotations, and waits. The scheduler drops a node only when it finds
+        that the node advertises no GPU and that its handshake annotation has expired. It adds the
+        node again for as long as the plugin's registration annotation is there.
         """
         found = self._start.annotations
         if HAMI_REGISTER not in found and found.get(_HAMI_HANDSHAKE) != _EXPIRED_HANDSHAKE:
@@ -111,7 +115,8 @@ class NodeSwitch:
         until = self._clock() + _HAMI_ROUND_S
 
         def pending(now: NodeFacts) -> list[str]:
-            # It removes the handshake with the node, and leaves that of a node that it never had.
+            # The scheduler removes the handshake when it drops the node. If it never knew the node,
+            # the handshake stays, so this wait has a time limit of its own.
             is_unanswered = now.annotations.get(_HAMI_HANDSHAKE) == _EXPIRED_HANDSHAKE
             return ["HAMi's scheduler may still have it"] * (
                 is_unanswered and self._clock() < until
@@ -120,7 +125,10 @@ class NodeSwitch:
         self.wait(pending)
 
     def change_mig(self, labels: Labels, may_reboot: bool) -> None:
-        """Ask the MIG manager for the layout among `labels`, if any, and wait for its answer."""
+        """Set the MIG layout's label, if `labels` has it, and wait until the MIG manager succeeds.
+
+        Raise `SwitchError` if the manager fails, or starts a reboot without `may_reboot`.
+        """
         if MIG_LABEL not in labels:
             return
         was_idle = self._start.labels.get(MIG_STATE_LABEL) in ("success", "failed")
@@ -151,7 +159,10 @@ class NodeSwitch:
         self.wait(pending)
 
     def start_plugins(self, labels: Labels, pause: Labels) -> None:
-        """Set the remaining labels, and wait until each daemon that they select has its pod."""
+        """Set all `labels` but the MIG layout's, and wait until each selected DaemonSet has a pod.
+
+        The labels in `pause`, which have kept a plugin stopped so that it restarts, are reset last.
+        """
         rest = {key: value for key, value in labels.items() if key != MIG_LABEL}
         self.set_labels({key: value for key, value in rest.items() if key not in pause})
         if pause:
@@ -195,10 +206,11 @@ class NodeSwitch:
     def _not_started(
         self, now: NodeFacts, must_be_ready: frozenset[str] = frozenset()
     ) -> list[str]:
-        """Return the daemons that lack a pod, which the run's taint would then keep away.
+        """Describe the DaemonSets that should have a pod on the node, and have none yet.
 
-        A change of MIG restarts the Operator's validator, whose CUDA program must have ended too,
-        or the run would find another's process on its GPU.
+        They must start before the run's taint returns, which would keep them away. The GPU
+        Operator's validator is listed too until its CUDA program has ended: a change of MIG
+        restarts it, and the run would find its process on the GPU.
         """
         start = self._start
         new = [each for each in start.daemon_sets or [] if not each.selects(start.labels)]
