@@ -40,15 +40,19 @@ Scores = NDArray[np.int16]
 
 
 def cacheable_shapes(nodes: int) -> int:
-    """Return how many pod shapes can have their scores cached on a cluster of this size.
+    """Return how many pod shapes (distinct sets of requests) can have their node scores cached.
 
-    Any further shape has to score every node each time that it arrives.
+    `nodes` is the cluster's size. Any further shape has to score every node each time that it
+    arrives.
     """
     return MAX_SCORES // (nodes + _BLOCK)
 
 
 class ScoreCache(NamedTuple):
-    """The cache of node scores for each pod shape, and the order in which nodes have changed."""
+    """Cached node scores for each pod shape (set of requests), and the order of node changes.
+
+    The order shows which nodes must be scored again when the next pod of a shape arrives.
+    """
 
     # The scores by shape and node, or by shape and block. Uncached shapes share the last row.
     scores: Scores
@@ -67,7 +71,10 @@ class ScoreCache(NamedTuple):
 
     @classmethod
     def blank(cls, shapes: int, type_of: Ints) -> Self:
-        """Return an empty cache for this many shapes, given each node's type."""
+        """Return an empty cache for `shapes` distinct sets of pod requests.
+
+        `type_of` gives each node a number that it shares with the nodes of equal hardware.
+        """
         nodes, node_types = len(type_of), type_of.max() + 1
         rows, blocks = min(shapes, cacheable_shapes(nodes)) + 1, -(-nodes // _BLOCK)
         ring = np.arange(nodes + 1)
@@ -100,7 +107,11 @@ def _note_change(cache: ScoreCache, node: int, step: int) -> None:
 def _refresh_scores(
     cache: ScoreCache, scorer: Scorer, fleet: Fleet, pod: Pod, shape: int, step: int
 ) -> int:
-    """Bring a shape's cached scores up to date, and return their row in the cache."""
+    """Update the cached node scores for pods with this pod's requests, and return their row.
+
+    `shape` is the index of those requests. Where the cache has a row for them, only nodes that have
+    changed since the last such pod are scored again.
+    """
     shared_row = len(cache.scores) - 1
     row = min(shape, shared_row)
     since, cache.scored_at[row] = cache.scored_at[row], step
@@ -129,7 +140,7 @@ def _score_or_no_fit(scorer: Scorer, fleet: Fleet, node: int, pod: Pod) -> int:
 def _score_all(
     cache: ScoreCache, scorer: Scorer, fleet: Fleet, pod: Pod, row: int, step: int
 ) -> None:
-    """Score every node for a pod, scoring the unchanged nodes of each type only once."""
+    """Score every node for a pod into a row of the cache. Identical empty nodes share a score."""
     for node in range(len(fleet.gpus)):
         node_type, is_untouched = cache.type_of[node], cache.changed_at[node] == _NEVER
         if is_untouched and cache.type_scored_at[node_type] == step:
@@ -145,7 +156,7 @@ def _score_all(
 
 @inlined
 def _update_block_best(cache: ScoreCache, row: int, block: int) -> None:
-    """Recompute a block's best score and the number of nodes that have it."""
+    """Recompute the best cached score in one block of 64 nodes, and how many of them have it."""
     scores = cache.scores[row, block * _BLOCK :]
     best, ties = _NO_FIT, 0
     for offset in range(_BLOCK):

@@ -27,7 +27,10 @@ SOURCES = package_checksum(__file__)
 
 
 def entry_point(function: _Function) -> _Function:
-    """Compile a cached kernel that Python can call. Python cannot call the other kinds."""
+    """Decorate a function as a Numba kernel that is cached on disk and callable from Python.
+
+    Kernels made with this module's other decorators can be called only by kernels.
+    """
     return cast(_Function, njit(cache=True, **_NUMBA_OPTIONS)(function))
 
 
@@ -113,7 +116,10 @@ def is_sharing(pod: Pod) -> bool:
 
 @inlined
 def kind_of(pod: Pod) -> int:
-    """Return the pod's kind for the clustering policy: 0 if it shares, else its GPU count."""
+    """Return the group in which the clustering policy puts a pod.
+
+    That is 0 for a pod that asks for a fraction of one GPU, and otherwise its number of GPUs.
+    """
     return 0 if is_sharing(pod) else pod.gpus
 
 
@@ -175,9 +181,10 @@ def pick_any(fleet: Fleet, node: int, pod: Pod, draw: float) -> None:
 
 @inlined
 def list_shares_left(fleet: Fleet, node: int, pod: Pod) -> int:
-    """List the GPU shares that would be available on the node with the pod on its picked GPUs.
+    """List each GPU's free share if the pod were put on the node's GPUs in `fleet.picked`.
 
-    The shares above 0 are written to `fleet.left` in descending order, and their count is returned.
+    The shares above 0 are written to `fleet.left`, in thousandths and in descending order. Their
+    count is returned.
     """
     left, count, milli = fleet.left, 0, pod.gpu_milli
     for gpu in range(fleet.gpus[node]):
@@ -198,7 +205,7 @@ def list_shares_left(fleet: Fleet, node: int, pod: Pod) -> int:
 
 @kernel
 def bind_pod(fleet: Fleet, node: int, pod: Pod) -> int:
-    """Put the pod on the picked GPUs of a node.
+    """Put the pod on the node's GPUs in `fleet.picked`, and subtract its requests from the node.
 
     Return the free thousandths of a GPU that become unusable because of the limit on tenants.
     """

@@ -1,7 +1,8 @@
 """Fragmentation: how much of a node's free GPU capacity the typical pods could not use, and why.
 
-The usable capacity is the rest of what is free. Policies ask for it millions of times, so it is
-looked up in a table instead of being summed over the pod classes.
+The typical pods are the workload's commonest classes, where a class is the pods with equal CPU and
+GPU requests. The free capacity that they could use is called usable. Policies ask for it millions
+of times, so it is looked up in a table instead of being summed over the classes.
 """
 
 from typing import NamedTuple, Self
@@ -27,7 +28,11 @@ MAX_CELLS = 2**22
 
 
 class Classes(NamedTuple):
-    """The classes of typical pods as arrays for the kernels, sorted by CPU request."""
+    """The workload's commonest pod requests and their counts, as arrays sorted by CPU request.
+
+    A class is the pods with equal CPU and GPU requests. This is `TypicalPods` as the kernels take
+    it.
+    """
 
     cpu_milli: Ints
     gpu_milli: Ints
@@ -46,9 +51,10 @@ class Classes(NamedTuple):
 
 
 def counted_losses(classes: Classes, model_of: Ints, free_cpu: Ints, available_milli: Ints) -> Ints:
-    """Return the fragmentation by node and cause, in thousandths of a GPU times pods.
+    """Return the free GPU capacity that the workload's pods could not use, by node and cause.
 
-    Each class is weighted by its count of pods, not its fraction, so that sums are exact integers.
+    The amounts are thousandths of a GPU, summed over the pods in `classes`. They are not averaged,
+    so that they stay exact integers.
     """
     lost = np.zeros((len(model_of), len(CAUSES)), np.int64)
     _count_all(classes, model_of, free_cpu, available_milli, lost)
@@ -65,7 +71,11 @@ def _count_all(
 
 @kernel
 def count_losses(classes: Classes, model: int, free_cpu: int, shares: Ints, lost: Ints) -> None:
-    """Write one node's fragmentation by cause into `lost`, but leave `TENANT_LIMIT` alone."""
+    """Write into `lost`, by cause, the free GPU capacity of one node that pods could not use.
+
+    The amounts are thousandths of a GPU, summed over the pods in `classes`. The entry for
+    `TENANT_LIMIT` is left unchanged.
+    """
     free = 0
     for share in shares:
         free += share
@@ -90,7 +100,10 @@ def count_losses(classes: Classes, model: int, free_cpu: int, shares: Ints, lost
 
 
 class UsableTable(NamedTuple):
-    """Cumulative counts of the typical GPU pods, from which `usable` reads its answer."""
+    """Cumulative counts of the workload's pods by GPU model, CPU request, GPU count and share.
+
+    `usable` looks up in them how many pods fit a node.
+    """
 
     # The classes that ask for a GPU.
     classes: Classes
@@ -126,7 +139,10 @@ class UsableTable(NamedTuple):
 
 @inlined
 def classes_within(table: UsableTable, free_cpu: int) -> int:
-    """Return how many pod classes ask for at most `free_cpu` thousandths of a core."""
+    """Return how many of the workload's distinct GPU pod requests fit a node's free CPU.
+
+    `free_cpu` is in thousandths of a core.
+    """
     low, high = 0, len(table.classes.cpu_milli)
     while low < high:
         middle = (low + high) >> 1
@@ -137,10 +153,11 @@ def classes_within(table: UsableTable, free_cpu: int) -> int:
 
 @inlined
 def usable(table: UsableTable, model: int, within: int, shares: Ints) -> int:
-    """Return the GPU share of a node that each typical pod could use, summed over those pods.
+    """Return the thousandths of a GPU that a pod could use on a node, summed over typical pods.
 
-    `within` comes from `classes_within`, and `shares` are the free shares in descending order. A
-    class that needs n GPUs can use a GPU if its share fits both that GPU and the nth freest.
+    Those are the workload's commonest pods. `within` is how many of their distinct requests fit the
+    node's CPU, and `shares` are its GPUs' free thousandths in descending order. A pod that needs n
+    GPUs can use a GPU if its share fits both that GPU and the nth freest.
     """
     total, row = 0, within // table.stride
     for size_index, size in enumerate(table.sizes):

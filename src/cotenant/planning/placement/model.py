@@ -1,4 +1,4 @@
-"""The nodes and pods of a placement simulation, the order of arrival, and the typical pods.
+"""The nodes and pods of a placement simulation, the order of arrival, and the commonest pods.
 
 Amounts named `_milli` are thousandths of a core or of a GPU.
 """
@@ -43,7 +43,7 @@ class Nodes:
 
     @property
     def capacity_milli(self) -> int:
-        """The cluster's GPUs, in thousandths."""
+        """The cluster's total GPU capacity, in thousandths of a GPU."""
         return int(self.gpus.sum()) * WHOLE
 
     def numbered_models(self) -> tuple[list[str], Ints]:
@@ -104,7 +104,10 @@ class ClusterState(NamedTuple):
 
 
 def accepted_models(gpu_specs: Sequence[str], models: Sequence[str]) -> Flags:
-    """Return a matrix that tells whether each GPU spec (row) accepts each GPU model (column)."""
+    """Return a matrix that tells whether each GPU spec (row) accepts each GPU model (column).
+
+    A spec is the models that a pod may run on, joined by `|`. An empty one accepts any.
+    """
     rows = {}
     for spec in set(gpu_specs):
         listed = {name.strip() for name in spec.split("|")} - {""}
@@ -137,14 +140,15 @@ def draw_arrivals(pods: Pods, capacity_milli: int, generator: np.random.Generato
 
 
 def expected_arrivals(pods: Pods, capacity_milli: int) -> float:
-    """Return how many pods arrive, on average, before the demand reaches `TARGET_PCT`."""
+    """Return how many pods arrive, on average, until they ask for `TARGET_PCT`% of all GPUs."""
     return capacity_milli * TARGET_PCT / 100 / float(pods.demand_milli.mean())
 
 
 class TypicalPods(NamedTuple):
-    """The commonest classes of pod, against which fragmentation is measured.
+    """The workload's commonest pod requests, against which fragmentation is measured.
 
-    Each field has an entry per class, commonest first. A class's weight is its share of `counts`.
+    Pods with equal CPU and GPU requests form a class. Each field has an entry per class, commonest
+    first. A class's weight is its share of `counts`.
     """
 
     cpu_milli: Ints
@@ -155,7 +159,10 @@ class TypicalPods(NamedTuple):
 
 
 def typical_pods(pods: Pods, covered_pct: int = _COVERED_PCT) -> TypicalPods:
-    """Return the fewest classes that cover `covered_pct` of the pods. `pods` must not be empty."""
+    """Return the commonest CPU and GPU requests, enough to cover `covered_pct`% of the pods.
+
+    `pods` must not be empty.
+    """
     columns = (pods.cpu_milli.tolist(), pods.gpu_milli.tolist(), pods.gpus.tolist())
     classes = Counter(zip(*columns, pods.gpu_specs, strict=True))
     ranked = sorted(((count, key) for key, count in classes.items()), reverse=True)

@@ -44,11 +44,12 @@ class Weights(NamedTuple):
     no effect on that list.
     """
 
-    # A free share is offered to `offers` pods. `choosiness` is its bias toward a tight fit.
+    # A GPU's free share is assumed to be tried by `offers` future pods. `choosiness` is how
+    # strongly the pods that would fill it tightly are favoured.
     offers: float = 50.0
     choosiness: float = 2.0
-    # A node with no free CPU loses its expected fill `starving` times over. The loss decays
-    # exponentially with free CPU, at the rate `cpu_decay`.
+    # A node with no free CPU is penalised by `starving` times the GPU share that it would be
+    # expected to fill. The penalty decays exponentially with free CPU, at the rate `cpu_decay`.
     starving: float = 2.0
     cpu_decay: float = 4.6
     # The weight of FGD's measure of usable capacity.
@@ -59,7 +60,7 @@ class Weights(NamedTuple):
 
 
 class DemandForecast(NamedTuple):
-    """What the leastwaste policy expects of future pods, derived from the typical pods."""
+    """What the leastwaste policy expects of future pods, going by the workload's commonest ones."""
 
     weights: Weights
     # For each free share of a GPU, how many thousandths are likely to be filled.
@@ -71,7 +72,7 @@ class DemandForecast(NamedTuple):
 
     @classmethod
     def of(cls, classes: Classes, gpus_by_model: Floats, weights: Weights) -> Self:
-        """Build the forecast from the pod classes that ask for a GPU."""
+        """Build the forecast of future demand from the workload's commonest GPU pod requests."""
         demand = classes.counts * classes.gpus * classes.gpu_milli
         return cls(
             weights,
@@ -83,7 +84,10 @@ class DemandForecast(NamedTuple):
 
 
 def _likely_fill(classes: Classes, weights: Weights) -> Floats:
-    """Return, for each free share of a GPU, how many thousandths future pods are likely to fill."""
+    """Return how many thousandths of a GPU future pods will likely fill, for each size of gap.
+
+    A gap is a GPU's free share, from 0 to 1000 thousandths.
+    """
     fill = np.zeros(WHOLE + 1)
     wanted = np.bincount(classes.gpu_milli, classes.counts * classes.gpus)
     sizes = np.flatnonzero(wanted)
@@ -101,7 +105,7 @@ def _likely_fill(classes: Classes, weights: Weights) -> Floats:
 
 
 def _model_pressure(classes: Classes, gpus_by_model: Floats) -> Floats:
-    """Return, for each GPU model, the fraction of it that model-restricted pods would take.
+    """Return the fraction of each GPU model taken by the pods that accept only some models.
 
     This assumes a full cluster, with each pod spread evenly over the models that it accepts.
     """
@@ -117,7 +121,10 @@ def _model_pressure(classes: Classes, gpus_by_model: Floats) -> Floats:
 def _likely_use(
     forecast: DemandForecast, model: int, free_cpu: int, shares: Ints, usable: int
 ) -> float:
-    """Return a node's value to leastwaste: its likely future use, in thousandths of a GPU."""
+    """Return how much of a node future pods will likely use, in thousandths of a GPU.
+
+    This is the node's value under the leastwaste policy.
+    """
     weights, fill, free, untouched = forecast.weights, 0.0, 0, 0
     for share in shares:
         fill += forecast.fill_milli[share]
@@ -174,7 +181,11 @@ def pick_gpus(scorer: Scorer, fleet: Fleet, node: int, pod: Pod, draw: float) ->
 
 @kernel
 def update_worth(scorer: Scorer, fleet: Fleet, node: int) -> None:
-    """Recompute a node's value for FGD or leastwaste, at the start and after each change."""
+    """Store in `fleet.worth` how useful a node's free GPU capacity is to future pods.
+
+    Only the FGD and leastwaste policies use this value. It is needed at the start and after each
+    change to the node.
+    """
     if scorer.policy >= FGD:
         within = classes_within(scorer.table, fleet.free_cpu[node])
         fleet.worth[node] = _worth_after(scorer, fleet, node, Pod(0, 0, 0, 0, 0), within)
@@ -195,7 +206,10 @@ def _score_by_free_room(scorer: Scorer, fleet: Fleet, node: int, pod: Pod) -> in
 
 @inlined
 def _score_clustering(scorer: Scorer, fleet: Fleet, node: int, pod: Pod) -> int:
-    """Return the clustering score, which favours nodes that host only pods of the same kind."""
+    """Return the clustering policy's score, which favours nodes that host only similar pods.
+
+    Pods are similar if they ask for equally many whole GPUs, or all ask for a fraction of one.
+    """
     kinds = 0
     for is_hosted in fleet.hosted[node]:
         kinds += is_hosted
@@ -221,7 +235,10 @@ def _score_packing(fleet: Fleet, node: int, pod: Pod) -> int:
 
 @inlined_early
 def _best_descent(scorer: Scorer, fleet: Fleet, node: int, pod: Pod) -> int:
-    """Return a node's best FGD or leastwaste score, and pick the GPUs that give it."""
+    """Return the FGD or leastwaste score of a pod's best GPUs on a node, and pick those GPUs.
+
+    The choice is written to `fleet.picked`.
+    """
     within = classes_within(scorer.table, fleet.free_cpu[node] - pod.cpu_milli)
     if not is_sharing(pod):
         pick_tightest(fleet, node, pod)
@@ -241,7 +258,10 @@ def _best_descent(scorer: Scorer, fleet: Fleet, node: int, pod: Pod) -> int:
 
 @inlined
 def _descent(scorer: Scorer, fleet: Fleet, node: int, pod: Pod, within: int) -> int:
-    """Return the FGD or leastwaste score of putting the pod on the GPUs in `fleet.picked`."""
+    """Score putting the pod on the GPUs in `fleet.picked`, under the FGD or leastwaste policy.
+
+    The less of the node's usefulness to future pods is lost, the higher the score.
+    """
     gain = _worth_after(scorer, fleet, node, pod, within) - float(fleet.worth[node])
     taken = pod.gpus * pod.gpu_milli
     if scorer.policy == FGD:
@@ -252,7 +272,10 @@ def _descent(scorer: Scorer, fleet: Fleet, node: int, pod: Pod, within: int) -> 
 
 @inlined
 def _worth_after(scorer: Scorer, fleet: Fleet, node: int, pod: Pod, within: int) -> float:
-    """Return the value that the node would have with the pod on the GPUs in `fleet.picked`."""
+    """Return how useful a node would be to future pods, with this pod on `fleet.picked`.
+
+    For FGD that is the GPU capacity which they could use, and for leastwaste what they likely will.
+    """
     shares, model = fleet.left[: list_shares_left(fleet, node, pod)], fleet.model[node]
     usable_milli = usable(scorer.table, model, within, shares)
     if scorer.policy == FGD:

@@ -40,7 +40,7 @@ def current_cluster_files(nodes: InputFile, pods: Sequence[InputFile]) -> list[I
 
 
 def snapshot_of_nodes(nodes: InputFile, pods: Sequence[InputFile]) -> Snapshot:
-    """Read the cluster whose nodes are simulated, with its current pods if the inputs have them."""
+    """Read the real cluster in the file `nodes`, with its current pods if any input has them."""
     objects = read_objects(current_cluster_files(nodes, pods) or [nodes])
     snapshot = Snapshot.of(objects, nodes.name, needs_pods=False)
     require_gpus(snapshot, nodes.name)
@@ -48,7 +48,7 @@ def snapshot_of_nodes(nodes: InputFile, pods: Sequence[InputFile]) -> Snapshot:
 
 
 def snapshot_of_pods(nodes: InputFile, pods: InputFile) -> Snapshot:
-    """Read a saved list of pods, with the nodes of the other file if it has none of its own.
+    """Read the cluster's pods in the file `pods`, with the nodes of `nodes` if it lists none.
 
     A request for a share of a GPU can be interpreted only against the nodes that it was made for.
     """
@@ -59,9 +59,10 @@ def snapshot_of_pods(nodes: InputFile, pods: InputFile) -> Snapshot:
 
 
 def simulated_nodes(snapshot: Snapshot, source: str) -> Nodes:
-    """Return the schedulable nodes, less the CPU and memory of the pods that stay on them.
+    """Convert a real cluster's schedulable GPU nodes into empty nodes for the simulator.
 
-    A simulated node has one model of GPU, so a node with several is divided among them.
+    Pods that are not placed anew, such as DaemonSets and pods without GPUs, keep their CPU and
+    memory. A simulated node has one model of GPU, so a node with several is divided among them.
     """
     whole = {host.name: host for host in snapshot.hosts if host.takes_pods}
     hosts = [part for host in whole.values() for part in host.by_model() if _working_gpus(part)]

@@ -45,7 +45,7 @@ QUOTED_PCTS = (100, TARGET_PCT)
 
 
 class Policy(NamedTuple):
-    """A placement policy by name. The other fields vary it, for the policy benchmarks."""
+    """A placement policy's name, with tuning parameters that only the policy benchmarks change."""
 
     name: str
     fgd_steps: int = 100
@@ -54,7 +54,10 @@ class Policy(NamedTuple):
 
 
 class RandomDraws(NamedTuple):
-    """Everything that a seed decides. It is the same for every policy and mode."""
+    """The random order of arrival, tie-breaks and choices of one seed, for all policies alike.
+
+    They are also the same for every sharing mode.
+    """
 
     # The rows of the pod list, in order of arrival.
     rows: Ints
@@ -76,7 +79,10 @@ class PlacementRun(NamedTuple):
 
 
 class Scenario:
-    """Nodes, pods and a sharing mode, prepared once for many runs. No behaviour means ideal."""
+    """Nodes, pods and a sharing mode, prepared once for many placement runs.
+
+    `behaviour` is how the mode was measured to share a GPU. With None, sharing costs nothing.
+    """
 
     def __init__(self, nodes: Nodes, pods: Pods, behaviour: Behaviour | None = None) -> None:
         self.nodes, self.pods, self.behaviour = nodes, pods, behaviour
@@ -153,14 +159,18 @@ def _commonest_first(rows: Ints) -> tuple[Ints, Ints]:
 
 
 class _WorkChanges(NamedTuple):
-    """How much each step adds to the cluster's total work and to its sum of pod slowdowns."""
+    """How much each pod's arrival adds to the cluster's useful GPU work and summed slowdowns."""
 
     work_milli: Floats
     slowdowns: Floats
 
 
 def curve_of(scenario: Scenario, run: PlacementRun) -> list[Row]:
-    """Return a row of metrics for each percent of arrived demand, from 0 to `TARGET_PCT`."""
+    """Return a run's allocation, fragmentation, work and slowdown as the demand grows.
+
+    There is a row for each percent of the cluster's GPUs that the pods so far have asked for, from
+    0 to `TARGET_PCT`.
+    """
     pods, is_placed = scenario.pods, run.node_of != NOWHERE
     demand = pods.demand_milli[run.rows]
     asked, gpu_pods = demand * is_placed, (demand > 0) & is_placed
@@ -193,7 +203,7 @@ def curve_of(scenario: Scenario, run: PlacementRun) -> list[Row]:
 
 
 def figures_of(curve: list[Row]) -> Row:
-    """Return the curve's values at `QUOTED_PCTS`, under names such as `allocation_at_100`."""
+    """Return a run's metrics at 100% and 130% demand, under names such as `allocation_at_100`."""
     return {
         f"{name.removesuffix('_pct')}_at_{pct}": curve[pct][name]
         for name in curve[0]
@@ -203,7 +213,7 @@ def figures_of(curve: list[Row]) -> Row:
 
 
 def _work_changes(run: PlacementRun, pods: Pods, behaviour: Behaviour) -> _WorkChanges:
-    """Return how each placement changes the cluster's work and slowdowns under a sharing mode.
+    """Return how each placement changes the cluster's useful GPU work and its pods' slowdowns.
 
     A pod that asks for 40% of a GPU wants 40% of the speed that it would have there alone. So its
     work is its share, or 1 / slowdown if that is less. Dividing the share by the slowdown would
@@ -239,10 +249,11 @@ def _totals(changes: Ints | Floats) -> Floats:
 
 
 def _spans(arrived_pct: Floats) -> list[slice]:
-    """Return, for each whole percent of arrived demand, the slice of records to average.
+    """Return, for each whole percent of GPU demand, the slice of a run's steps to average.
 
-    It holds the records that round to that percent, or else to a neighbouring one. On a small
-    cluster one pod may jump over all three, and then the last record before the jump is used.
+    `arrived_pct` is the demand before the first step and after each. A slice holds the steps that
+    round to its percent, or else to a neighbouring one. On a small cluster one pod may jump over
+    all three, and then the last step before the jump is used.
     """
     rounded = np.rint(arrived_pct[1:])
     starts = (np.searchsorted(rounded, np.arange(-1, TARGET_PCT + 3)) + 1).tolist()

@@ -223,7 +223,10 @@ def _estimate_effort(scenario: Scenario, source: str) -> float:
 
 
 class PlaceSweep:
-    """The grid of a placement sweep. Constructing it reads and validates all the input."""
+    """All the runs of a placement sweep: each pod list under each mode, policy and seed.
+
+    Constructing it reads and validates all the input.
+    """
 
     def __init__(
         self,
@@ -266,7 +269,7 @@ class PlaceSweep:
         ]
 
     def run(self, case: int) -> Outcome:
-        """Simulate one case, and return its metrics and its curve."""
+        """Simulate the run with index `case`, and return its metrics and curve over demand."""
         settings = self.cases[case]
         scenario = self._scenarios[settings["pods"], settings["mode"]]
         curve = curve_of(scenario, scenario.run(Policy(settings["policy"]), settings["seed"]))

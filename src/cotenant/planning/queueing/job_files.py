@@ -81,10 +81,10 @@ _HELIOS_COLUMNS = {"vc", "gpunum", "cpunum", "nodenum", "state", "submittime", "
 
 
 def read_jobs(file: InputFile, completed_only: bool = False, as_helios: bool = False) -> JobFile:
-    """Return every job that ran, however it ended, since it held its GPUs meanwhile.
+    """Read the jobs of a CSV table, a sacct export or a Philly trace, detecting the format.
 
-    With `as_helios`, a table is taken as the Helios trace even if it lacks some of that trace's
-    columns.
+    Every job that ran is kept unless `completed_only`, since a failed one held its GPUs too. With
+    `as_helios`, a table is taken as the Helios trace even if it lacks some of that trace's columns.
     """
     start = peek_text(file.content[:_HEAD_BYTES])
     if re.match(r'\s*(\[\s*[{\]]|\{\s*")', start):
@@ -204,9 +204,9 @@ def _jobs(table: Table, arrival: Floats, runtime: Floats, least_nodes: int) -> J
 
 
 def _count_column(table: Table, name: str) -> str:
-    """Return the column that counts `gpus` or `cpus`: the plural, or else the singular.
+    """Return the table's column for `name`, such as `gpus`, or its singular if only that exists.
 
-    Beside `gpus`, a column `gpu` is more likely the name of the model.
+    The plural comes first because, beside `gpus`, a column `gpu` more likely names the model.
     """
     singular = name.removesuffix("s")
     return singular if name not in table and singular in table else name
@@ -236,9 +236,9 @@ def _arrivals(table: Table) -> Floats:
 
 
 def _runtimes(table: Table, states: list[str], known_unit: str) -> _Runtimes:
-    """Return the runtimes, from their column or else from each job's start and end.
+    """Return each job's runtime in hours, from its column or else from its start and end.
 
-    `known_unit` is that of a known trace's durations. It applies if the table shows no other.
+    `known_unit` is the unit of a recognised trace's durations, used if the table shows no other.
     """
     name = _column(table, "runtime")
     if name is None and not ("start_time" in table and "end_time" in table):
@@ -272,7 +272,10 @@ def _runtimes(table: Table, states: list[str], known_unit: str) -> _Runtimes:
 
 
 def _column(table: Table, time: str) -> str | None:
-    """Return the column that gives this time. One whose heading has a unit is preferred."""
+    """Return the name of the column for `time`, which is `arrival` or `runtime`, or None.
+
+    A column whose heading has a unit is preferred. Raises InputError if there are two of those.
+    """
     names = [name for unit in _PER_HOUR if (name := f"{time}_{unit}") in table]
     if names[1:]:
         both = f"{table.heading(names[0])!r} and {table.heading(names[1])!r}"
@@ -283,7 +286,10 @@ def _column(table: Table, time: str) -> str | None:
 def _hours(
     table: Table, name: str, heading_unit: str | None = None, default: float | None = None
 ) -> Floats:
-    """Return a column of times in hours. `heading_unit` is its unit where the name has none."""
+    """Return a column of times, converted to hours from the unit that ends its `name`.
+
+    For a name without a unit, `heading_unit` gives it, or is empty if each cell has its own.
+    """
     unit = name.partition("_")[2] if heading_unit is None else heading_unit or "h"
     units = None if heading_unit is None else (unit, heading_unit)
     per_hour = _PER_HOUR.get(unit, 3_600_000)
@@ -291,7 +297,11 @@ def _hours(
 
 
 def _unit_of_runtime(table: Table, name: str, known_unit: str) -> str:
-    """Return the unit of a column whose heading has none. It is empty if the cells have theirs."""
+    """Infer the runtime column's unit from start and end times, or else use `known_unit`.
+
+    Return an empty string if the cells carry their own units. Raises InputError if no unit is
+    found.
+    """
     if not _is_plain(table, name):
         return ""
     if unit := _unit_by_start_and_end(table, name) or known_unit:
@@ -300,7 +310,11 @@ def _unit_of_runtime(table: Table, name: str, known_unit: str) -> str:
 
 
 def _unit_by_start_and_end(table: Table, name: str) -> str:
-    """Return the unit in which most durations are within a factor of 2 of end minus start."""
+    """Infer the unit of a column of durations by comparing it with end minus start times.
+
+    Return the unit in which most rows agree within a factor of 2, or an empty string if there is
+    none.
+    """
     try:
         start, end = (table.times(each, optional=True) for each in ("start_time", "end_time"))
     except InputError:
@@ -315,7 +329,7 @@ def _unit_by_start_and_end(table: Table, name: str) -> str:
 
 
 def _is_plain(table: Table, name: str) -> bool:
-    """Tell whether the column starts with a number, and none of its cells has a unit."""
+    """Tell whether a column holds bare numbers: its first value is one, and none has a unit."""
     first = next(filter(None, table.texts(name)), "")
     return bool(_PLAIN_NUMBER.fullmatch(first)) and not table.has_units(name)
 
@@ -394,7 +408,7 @@ def _has_passed(job: _PhillyJob) -> bool:
 
 
 def _timed_attempts(attempts: list[_PhillyAttempt]) -> list[_PhillyAttempt]:
-    """Return the attempts from the first with a start to the last with an end."""
+    """Return a job's attempts, from the first with a start time to the last with an end time."""
     starts = [at for at, each in enumerate(attempts) if _seconds(each.start_time, "start_time")]
     ends = [at for at, each in enumerate(attempts) if _seconds(each.end_time, "end_time")]
     return attempts[starts[0] : ends[-1] + 1] if starts and ends else []

@@ -1,4 +1,4 @@
-"""The queue simulator's inputs: the jobs, and one grid point's settings. Times are in hours."""
+"""The queue simulator's inputs: the jobs, and the settings of one run. Times are in hours."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -24,7 +24,10 @@ _COMPLETED = ("COMPLETED", "TIMEOUT", "PASS")
 
 
 def hourly_price(gpus: Floats, cpus: Floats) -> Floats:
-    """Return each job's cloud price per hour, in GPUs. A fraction rents a whole GPU."""
+    """Return each job's hourly cloud price for its GPUs and CPUs, where one GPU costs 1.
+
+    A job that asks for a fraction of a GPU rents a whole one.
+    """
     return np.asarray(np.ceil(gpus) + cpus / _CPUS_PER_GPU_PRICE)
 
 
@@ -110,7 +113,7 @@ def notes_on_jobs(
 
 
 class GridPoint(NamedTuple):
-    """The settings of one point of the grid, in the order in which its result lists them."""
+    """The settings of one simulation in a sweep, in the order in which its result lists them."""
 
     jobs_file: str | None
     dataset: str
@@ -143,11 +146,14 @@ class GridPoint(NamedTuple):
 
     @property
     def is_cloud_first(self) -> bool:
-        """Whether a job that does not fit first tries the cloud, and then returns to the queue."""
+        """Whether a job that does not fit runs briefly in the cloud, and queues if unfinished."""
         return self.preempt_cloud_ratio > 0
 
     def without_waiting(self) -> "GridPoint":
-        """Return the baseline for savings, where a job starts at once or goes to the cloud."""
+        """Return these settings with no waiting: a job starts at once or goes to the cloud.
+
+        Savings are measured against this baseline.
+        """
         return self._replace(
             waiting_policy="zero",
             waiting_factor=0.0,

@@ -71,17 +71,18 @@ def job_outcomes(run: QueueRun) -> JobOutcomes:
 
 
 def _counted_jobs(run: QueueRun) -> slice:
-    """Return the slice of jobs that count toward the metrics, which omits the warm-ups.
+    """Return the slice of jobs that count toward the metrics: all but `warmup_jobs` at each end.
 
-    As in Starburst, it includes one job of the closing warm-up.
+    As in the Starburst paper's simulator, one job fewer is left out at the far end.
     """
     return slice(run.point.warmup_jobs, len(run.jobs) - run.point.warmup_jobs + 1)
 
 
 def cloud_cost(run: QueueRun, outcomes: JobOutcomes) -> float:
-    """Return the counted jobs' cloud cost in GPU-hours, as Starburst defines it.
+    """Return the cloud cost in GPU-hours of all but the warm-up jobs, as Starburst defines it.
 
-    That leaves out the trials of jobs that also end in the cloud.
+    A job's trial (a first, unfinished run in the cloud) is charged only if it then runs on the
+    cluster.
     """
     return float(
         (outcomes.cloud_cost + outcomes.trial_cost * outcomes.is_local)[_counted_jobs(run)].sum()
@@ -169,7 +170,7 @@ def job_columns(run: QueueRun) -> Columns:
 def event_columns(run: QueueRun) -> Columns:
     """Return a table with a row for each logged event, and the running totals after it.
 
-    The totals cover all jobs, warm-ups too, and charge every cloud trial.
+    The totals cover all jobs, warm-ups too, and the cost includes every unfinished cloud run.
     """
     log, outcomes = _log(run), job_outcomes(run)
     job, kind = log["job"], log["kind"]
@@ -193,7 +194,7 @@ def event_columns(run: QueueRun) -> Columns:
 
 
 def queues(run: QueueRun) -> Iterator[tuple[float, list[int]]]:
-    """Yield each event time with the queue, head first, after all the events at that time."""
+    """Yield each time at which events happen, with the jobs then left in the queue, head first."""
     log, count = _log(run), len(run.jobs)
     ranks = run.state.entries["rank"]
     rank_of: dict[int, int] = {}

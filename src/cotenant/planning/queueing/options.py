@@ -70,7 +70,7 @@ class Condition(NamedTuple):
     value: str | float
 
     def holds(self, point: Mapping[str, Any]) -> bool:
-        """Tell whether a grid point meets the condition. An unset setting meets only `!=`."""
+        """Tell whether one simulation's settings meet the condition. None meets only `!=`."""
         found = point[self.setting]
         if found is None:
             return self.comparison == "!="
@@ -81,7 +81,8 @@ class Condition(NamedTuple):
 def read_rule(text: str, numeric: Collection[str], textual: Collection[str]) -> list[Condition]:
     """Parse a filter rule such as `waiting_policy=constant,loop=0` into its conditions.
 
-    A point meets the rule if it meets every condition. `numeric` and `textual` name the settings.
+    A simulation's settings meet the rule if they meet every condition. `numeric` and `textual` list
+    the settings that are numbers and those that are names.
     """
     if not text.strip() or len(text) > 1000 or _CONDITION.sub("", text.strip()):
         raise InputError(f"{text!r:.80} is no rule; write one as waiting_policy=constant,loop=0")
@@ -105,7 +106,10 @@ def _number(text: str, setting: str) -> float:
 
 
 def _rule(policy: str, *conditions: str) -> str:
-    """Return the text of a rule for a policy, given as NAME or NAME-FACTOR, and more conditions."""
+    """Return the text of a filter rule that selects a waiting policy under further conditions.
+
+    `policy` is written as NAME or NAME-FACTOR.
+    """
     name, _, factor = policy.partition("-")
     with_factor = [f"waiting_factor={factor}"] if factor else []
     return " ".join([f"waiting_policy={name}", *with_factor, *conditions])
@@ -216,7 +220,7 @@ def _policy(written: str) -> str:
 
 
 def _one_of(kind: str, valid: Collection[str]) -> BeforeValidator:
-    """Return a validator that accepts the names in `valid`, and takes the first for a blank."""
+    """Return a validator that accepts only the names in `valid`. A blank means the first name."""
 
     def match(name: object) -> str:
         try:
@@ -242,7 +246,7 @@ def _as_rules(value: object) -> object:
 
 
 def _axis(default: list[Any], title: str, description: str) -> Any:
-    """Return the field for a list option. It may be empty only if its default is."""
+    """Return the pydantic field for a list option. The list may be empty only if its default is."""
     least = min(1, len(default))
     return Field(default, min_length=least, max_length=1000, title=title, description=description)
 

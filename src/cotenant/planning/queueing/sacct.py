@@ -31,7 +31,7 @@ from cotenant.planning.queueing.jobs import (
 )
 from cotenant.planning.queueing.options import MAX_JOBS
 
-# Old releases print the number of the GPU's plugin in place of its name.
+# Old releases of Slurm print the number of the GPU's plugin in place of its name.
 _GPU = re.compile(r"(?:gres[/:])?(?:gpu|7696487)(?::(.+))?")
 _MIG_PROFILE = re.compile(r"(?<!\d)(\d)(?:c\.\d)?g\.\d+gb")
 # The A30 and the RTX PRO 6000 have four compute slices, and other cards seven.
@@ -109,7 +109,11 @@ def find_header(text: str) -> Header | None:
 
 
 def read_sacct(text: str, header: Header, source: str, completed_only: bool) -> JobFile:
-    """Return each run of a job, an array's task or a heterogeneous job's part, without steps."""
+    """Read the jobs in sacct's output, with notes on those that are left out.
+
+    Each run of a requeued job, each task of an array and each part of a heterogeneous job counts as
+    one job. Job steps are skipped.
+    """
     reader = _JobParser(header, source, completed_only)
     if not text.endswith(("\n", "\r")) and header.fields[-1] in _RESOURCE_FIELDS:
         _require_whole_last_line(text, source)
@@ -148,7 +152,10 @@ class _Resources(NamedTuple):
 
 @lru_cache(maxsize=2**16)
 def _read_resources(cell: str) -> _Resources:
-    """Read a list of TRES, or of GRES as in `gpu:v100:2`. Raises ValueError, with the cause."""
+    """Parse a Slurm resource list, such as `cpu=8,gres/gpu=2` (TRES) or `gpu:v100:2` (GRES).
+
+    Raises ValueError with the cause if the list cannot be used.
+    """
     counts: dict[str, int] = {}
     for item in filter(None, cell.lower().split(",")):
         name, _, amount = item.strip().rpartition("=" if "=" in item else ":")
@@ -167,7 +174,10 @@ def _read_resources(cell: str) -> _Resources:
 
 
 def _gpus(counts: dict[str, int]) -> float:
-    """Return a job's GPUs. `gres/gpu` is the total, which includes every `gres/gpu:TYPE`."""
+    """Return how many GPUs a job's resource counts amount to, with MIG instances as fractions.
+
+    `gres/gpu` is the total, which includes every `gres/gpu:TYPE`.
+    """
     by_type = {found[1]: n for name, n in counts.items() if (found := _GPU.fullmatch(name))}
     total = by_type.pop(None, 0)
     untyped = max(total - sum(by_type.values()), 0)
@@ -230,7 +240,10 @@ def _in_columns(line: str, widths: list[int]) -> list[str]:
 
 
 def _delimited(line: str, header: Header) -> list[str]:
-    """Split a delimited line. sacct quotes nothing, so a cell may hold the delimiter."""
+    """Split a line into cells at the delimiter, rejoining a cell that itself contains it.
+
+    sacct quotes nothing, so that cell is found by what the other fields must look like.
+    """
     delimiter, count = header.delimiter or " ", len(header.fields)
     if header.line.rstrip(" ").endswith(delimiter):
         line = line.rstrip(" ").removesuffix(delimiter)
@@ -301,7 +314,10 @@ def _require_whole_last_line(text: str, source: str) -> None:
 def _select_jobs(
     jobs: list[_Job], source: str, completed_only: bool
 ) -> tuple[list[_Job], Counter[str]]:
-    """Return the jobs that ran on the GPU nodes, and how many others there are of each kind."""
+    """Return the jobs that ran in partitions with GPUs, and counts of the rest by reason.
+
+    With `completed_only`, jobs that did not complete are left out too.
+    """
     with_gpus = {job.partition for job in jobs if job.held.gpus and job.seconds}
     if not with_gpus and any(job.seconds for job in jobs):
         raise InputError(
@@ -436,7 +452,7 @@ def _truncated_error() -> ValueError:
 
 
 def _time(cell: str) -> float | None:
-    """Return seconds since 1970, or None for a time that has not come."""
+    """Parse one of sacct's times into seconds since 1970, or None if it is blank or `Unknown`."""
     if cell.lower() in _NO_TIME:
         return None
     if re.fullmatch(r"[0-9]{9,10}", cell):
@@ -451,7 +467,7 @@ def _time(cell: str) -> float | None:
 
 
 def _elapsed(cell: str) -> float:
-    """Return the seconds of `[DD-[HH:]]MM:SS`."""
+    """Parse a duration written as `[DD-[HH:]]MM:SS` into seconds."""
     whole = f"0:{cell}" if re.fullmatch(r"\d\d?:[\d.]+", cell) else cell
     if (seconds := duration_in_seconds(whole)) is None:
         raise ValueError("write a duration as 1-02:30:00, 02:30:00 or 30:00")

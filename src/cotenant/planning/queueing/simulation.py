@@ -1,7 +1,7 @@
-"""Run one grid point: work out what each job needs, build the kernel's state, and run the loop.
+"""Run one queue simulation: work out each job's needs, build the kernel's state, run the loop.
 
-A job needs either pieces on distinct nodes, or a share of one GPU. The waiting policy decides how
-long it may wait, and the queue order decides where it queues.
+A job needs either whole GPUs on one or more nodes, or a share of one GPU. The waiting policy
+decides how long it may wait, and the queue order decides where it queues.
 """
 
 import time
@@ -47,10 +47,10 @@ _KERNEL_CALL_S = 0.05
 
 
 class _QueueEntries(NamedTuple):
-    """When each job enters the queue, and when it times out.
+    """When each job enters the queue, and when it times out and goes to the cloud.
 
-    The entries are each job's first stay in the queue and then, under cloud first, each job's
-    possible second stay.
+    There is an entry for each job's first stay in the queue. If jobs try the cloud first and may
+    return unfinished, an entry for each job's second stay follows.
     """
 
     entry: Floats
@@ -61,7 +61,10 @@ class _QueueEntries(NamedTuple):
 
 
 def factor_for_budget(policy: str, budget: float, jobs: Jobs) -> float:
-    """Return the factor at which a policy's mean allowed wait is `budget` mean runtimes."""
+    """Return the waiting policy's factor that lets jobs wait `budget` mean runtimes on average.
+
+    The factor is the multiplier in the policy's formula, as in wait = factor * runtime.
+    """
     runtime, gpus = float(jobs.runtime.mean()), float(jobs.whole_gpus.mean())
     plain = policy.removesuffix(FILTER_CPU)
     if plain == "constant":
@@ -76,7 +79,7 @@ def factor_for_budget(policy: str, budget: float, jobs: Jobs) -> float:
 
 
 def _plan_queue_entries(jobs: Jobs, point: GridPoint) -> _QueueEntries:
-    """Work out how long each job may wait under a point's waiting policy."""
+    """Work out when each job enters the queue and when it times out, under the waiting policy."""
     is_filtered = (jobs.gpus == 0) & point.waiting_policy.endswith(FILTER_CPU)
     wait = np.where(is_filtered, 0.0, _policy_wait(jobs, point))
     longest = MAX_HOURS if point.clip_time == OFF else point.clip_time
@@ -98,7 +101,10 @@ def _plan_queue_entries(jobs: Jobs, point: GridPoint) -> _QueueEntries:
 def queue_order(
     jobs: Jobs, queue_entries: _QueueEntries, sched_alg: str
 ) -> np.typing.NDArray[np.intp]:
-    """Return the entries' indexes from the queue's head to its tail. Ties go by time of entry."""
+    """Return the indexes of the jobs' stays in the queue, head first, in the order `sched_alg`.
+
+    Ties go by time of entry.
+    """
 
     def by_entry(values: Floats) -> Floats:
         return np.tile(values, len(queue_entries.entry) // len(jobs))
@@ -119,7 +125,7 @@ def queue_order(
 
 
 def _policy_wait(jobs: Jobs, point: GridPoint) -> Floats:
-    """Return the hours that the policy lets each job wait, before any clipping."""
+    """Return the hours that the waiting policy lets each job wait, before `clip_time` caps them."""
     if not (point.time_estimator_error and point.waiting_policy.endswith(FILTER_CPU)):
         return _POLICIES[point.waiting_policy](point.waiting_factor, jobs)
     error = Stream.ESTIMATES.of(point.seed).normal(0, point.time_estimator_error / 100, len(jobs))
@@ -174,7 +180,10 @@ def cut_into_pieces(jobs: Jobs, gpus_per_node: int) -> Pieces:
 
 
 def _grant_shares(jobs: Jobs, behaviour: Behaviour | None) -> _Shares:
-    """Return the shares that a mode grants. Without a behaviour, sharing costs nothing."""
+    """Return the GPU share that a sharing mode grants each job, and the slowdowns it causes.
+
+    `behaviour` is how the mode was measured to share a GPU. With None, sharing costs nothing.
+    """
     asked = np.where(jobs.is_fraction, np.rint(jobs.gpus * WHOLE), 0).astype(np.int64)
     if behaviour is None:
         return _Shares(asked % WHOLE, np.ones(len(jobs)), np.ones(WHOLE + 1))
@@ -194,7 +203,11 @@ class QueueRun(NamedTuple):
 def simulate(
     jobs: Jobs, point: GridPoint, behaviour: Behaviour | None, logs: bool = False
 ) -> QueueRun:
-    """Simulate the jobs to their end under a point's settings. `logs` records every event."""
+    """Simulate the queue until all jobs are done, under the settings in `point`.
+
+    `behaviour` is how the sharing mode shares a GPU, or None for no cost. With `logs`, every event
+    is recorded.
+    """
     state = _initial_state(jobs, point, _grant_shares(jobs, behaviour), logs)
     steps, is_unfinished = 1024, True
     while is_unfinished:
@@ -297,7 +310,10 @@ def _job_records(jobs: Jobs, queue_entries: _QueueEntries, shares: _Shares) -> R
 
 
 def _shapes(pieces: Pieces, shares: _Shares, entries_per_job: int) -> tuple[Records, Ints]:
-    """Group jobs with the same pieces into shapes, and return those with each job's shape."""
+    """Group the jobs that need the same GPUs per node, and return the groups and each job's index.
+
+    Such a group is called a shape. Jobs that share a GPU form their own.
+    """
     # All sizes too large for any node can share one code.
     base = MAX_GPUS_PER_NODE + 2
     size, is_shared = pieces.size.clip(max=base - 1), shares.granted > 0
@@ -323,9 +339,10 @@ def _shapes(pieces: Pieces, shares: _Shares, entries_per_job: int) -> tuple[Reco
 def _entries(
     jobs: Jobs, queue_entries: _QueueEntries, sched_alg: str, shape_of: Ints
 ) -> tuple[Records, Records]:
-    """Return the queue entries, and the entry in each slot.
+    """Return the kernel's record of each stay of a job in the queue, and the record in each slot.
 
-    Slots are ordered by shape, and within a shape by queue order.
+    Slots list the stays by shape (group of jobs with equal GPU needs), and within a shape in queue
+    order, so that the kernel can search one shape at a time.
     """
     by_rank = queue_order(jobs, queue_entries, sched_alg)
     # NumPy sorts narrow integers in linear time.

@@ -1,6 +1,7 @@
-"""The queueing sweep: build the grid of points, check the jobs against it, and run each point.
+"""The queueing sweep, which checks the jobs and simulates them at each point of a grid.
 
-The grid is every combination of the options, less those that are filtered out or not allowed.
+A point is one combination of the options. The grid has them all, less those that are filtered out
+or not allowed.
 """
 
 import math
@@ -72,7 +73,10 @@ Observer = Callable[[int, QueueRun], None]
 
 
 class BurstSweep:
-    """The grid of a queueing sweep. Constructing it reads and validates all the input."""
+    """All the simulations of a queueing sweep, one for each combination of the options.
+
+    Constructing it reads and validates all the input.
+    """
 
     def __init__(
         self,
@@ -89,7 +93,7 @@ class BurstSweep:
             options, workloads, PurePath(jobs.name).name if jobs else None
         )
         file_notes = workloads.file.notes if workloads.file else ()
-        # Sentences for the user.
+        # Notes for the user on what was left out, and on results that are easy to misread.
         self.notes = [
             *file_notes,
             *left_out,
@@ -101,14 +105,17 @@ class BurstSweep:
         self._cost = lru_cache(maxsize=None)(self._cloud_cost)
 
     def load_kernel(self, on_compiling: Callable[[], None]) -> None:
-        """Load or compile the kernel now, rather than in the first case.
+        """Load or compile the Numba event loop now, rather than in the first simulation.
 
         This is optional. Called on the main thread, it lets Ctrl-C interrupt the compiler.
         """
         load_kernel(self._points[0], on_compiling)
 
     def run(self, case: int) -> Outcome:
-        """Simulate one case, and return its metrics with its saving against never waiting."""
+        """Run the simulation with index `case`, and return its metrics.
+
+        They include the cloud cost that it saves, compared with jobs that never wait.
+        """
         point = self._points[case]
         # The baseline runs first, so that loading the kernel is not part of the time measured.
         cost_without_waiting = self._cost(point.without_waiting())
@@ -137,7 +144,7 @@ class BurstSweep:
 def make_grid(
     options: BurstOptions, workloads: Workloads, jobs_file: str | None
 ) -> tuple[list[GridPoint], list[str]]:
-    """Return the points of the grid, and notes on the combinations that were left out."""
+    """Return the settings of each simulation, and notes on the combinations that were left out."""
     axes = _axes(options, workloads, jobs_file)
     if (combinations := math.prod(map(len, axes.values()))) > MAX_COMBINATIONS:
         raise InputError(
@@ -162,7 +169,10 @@ def make_grid(
 
 
 def _check_jobs(workloads: Workloads, points: Sequence[GridPoint]) -> list[str]:
-    """Return notes on what may surprise in the results, or raise InputError for unusable jobs."""
+    """Check the jobs against every simulation's settings, and return caveats for the user.
+
+    Raises InputError if the jobs are too few or span too many nodes, or if one would wait forever.
+    """
     jobs, first = workloads.sizes, points[0]
     _check_warmup(len(jobs), first.warmup_jobs)
     pieces = cut_into_pieces(jobs, first.gpus_per_node)
@@ -194,7 +204,7 @@ def _check_jobs(workloads: Workloads, points: Sequence[GridPoint]) -> list[str]:
 
 
 def _unused_option_notes(options: BurstOptions, points: Sequence[GridPoint]) -> Iterator[str]:
-    """Yield a note for each option that is set but that no point of the grid uses."""
+    """Yield a note for each option that is set but has no effect on any simulation of the sweep."""
     has_factor = any(point.waiting_policy not in ("zero", "infinite") for point in points)
     is_read = {
         "fractions": (any(options.fractional_pct), "fractional_pct"),
@@ -207,7 +217,7 @@ def _unused_option_notes(options: BurstOptions, points: Sequence[GridPoint]) -> 
 
 
 def _check_warmup(count: int, warmup: int) -> None:
-    """Raise InputError unless at least two jobs are left between the warm-ups."""
+    """Raise InputError unless two or more jobs remain with `warmup` left out at each end."""
     if count < 2:
         raise InputError("there is only one job; a simulation needs at least two")
     if count <= 2 * warmup + 1:
@@ -224,7 +234,7 @@ def _waits_forever(point: GridPoint) -> bool:
 
 
 def _never_fit(pieces: Pieces, point: GridPoint) -> Flags:
-    """Return which jobs would not fit into the point's cluster even if it were empty."""
+    """Return which jobs would not fit into the simulated cluster even if it were empty."""
     short = pieces.too_large(point.cluster_size, point.gpus_per_node, point.cpus_per_node)
     return np.asarray(np.logical_or.reduce(list(short.values())))
 
@@ -269,7 +279,10 @@ def _option_caveats(jobs: Jobs, points: Sequence[GridPoint]) -> Iterator[str]:
 
 
 def _axes(options: BurstOptions, workloads: Workloads, jobs_file: str | None) -> dict[str, Any]:
-    """Return the values of each setting. A policy, its factor and its budget are one axis."""
+    """Return, for each setting, the list of values that the sweep combines.
+
+    A waiting policy, its factor and its budget vary together, so they count as one setting.
+    """
     given = options.model_dump() | {
         **{name: None for name in GENERATOR_OPTIONS if name not in workloads.options_used},
         "jobs_file": jobs_file,
@@ -288,7 +301,11 @@ def _combine(axes: dict[str, Any]) -> Iterator[GridPoint]:
 
 
 def _policies(options: BurstOptions, workloads: Workloads) -> list[_Policy]:
-    """Return each waiting policy with its factor, and with the budget that set the factor."""
+    """Return the waiting policies to simulate, each as its name, factor and budget.
+
+    The factor scales the allowed wait. The budget is the mean allowed wait, in mean runtimes, from
+    which the factor was derived, or None if it was not.
+    """
     written = [split_policy(policy) for policy in options.waiting_policy]
     budgets = options.waiting_budget
     if (options.waiting_factor or budgets) and all(factor is not None for _, factor in written):
@@ -310,7 +327,7 @@ def _policies(options: BurstOptions, workloads: Workloads) -> list[_Policy]:
 
 
 def _filtered(points: Iterator[GridPoint], options: BurstOptions) -> Iterator[GridPoint]:
-    """Yield the points that pass the named filter and the include and exclude rules."""
+    """Yield the combinations of settings that pass `filter_name`, `include` and `exclude`."""
     named = _parse_rules(NAMED_FILTERS.get(options.filter_name, []), options)
     include, exclude = (
         _parse_rules(options.include, options),
@@ -339,13 +356,13 @@ def _parse_rules(texts: Sequence[str], options: BurstOptions) -> list[list[Condi
 
 
 def _meets(point: GridPoint, rules: list[list[Condition]]) -> bool:
-    """Tell whether a point meets at least one of the rules."""
+    """Tell whether one simulation's settings meet every condition of at least one filter rule."""
     settings = point._asdict()
     return any(all(condition.holds(settings) for condition in rule) for rule in rules)
 
 
 def _why_invalid(point: GridPoint) -> str | None:
-    """Return why a point's settings cannot be combined, or None if they can."""
+    """Return why one simulation's settings cannot be combined, or None if they can."""
     if point.loop and point.backfill:
         return "backfill is not allowed with loop"
     if point.is_cloud_first and point.long_job_thres <= 0:

@@ -31,7 +31,7 @@ _OPTIONS_USED = {
 class Stream(IntEnum):
     """The independent streams of random numbers, one for each purpose.
 
-    Separate streams make grid points differ only in the option that they vary.
+    With separate streams, changing one option leaves the other random draws as they were.
     """
 
     GAPS = 0
@@ -46,7 +46,10 @@ class Stream(IntEnum):
 
 
 class Workloads:
-    """The source of a sweep's jobs. Constructing it checks the dataset against the file."""
+    """The source of a sweep's jobs, which replays a file or draws them at random.
+
+    Constructing it reads the file, and checks that the `dataset` option suits it.
+    """
 
     def __init__(self, options: BurstOptions, file: InputFile | None) -> None:
         self._options = options
@@ -67,11 +70,11 @@ class Workloads:
                     dataset for dataset, used in _OPTIONS_USED.items() if name in used
                 )
                 raise InputError(f"{name} is for the datasets {users}; this is {self.dataset}")
-        # Arrivals apart, these are the jobs of every grid point.
+        # Every simulation starts from these jobs. `make` sets their arrivals and GPU fractions.
         self.sizes = self._sizes()
 
     def make(self, rate: float | None, cv: float | None, fractional_pct: float) -> Jobs:
-        """Return the jobs of one grid point.
+        """Return the jobs for one simulation, with arrivals and GPU fractions drawn as needed.
 
         `rate` is in jobs an hour, or None to keep the file's arrivals. `cv` is the coefficient of
         variation of the gaps. `fractional_pct` percent of the one-GPU jobs ask for a fraction.
@@ -94,7 +97,10 @@ class Workloads:
         return self.file.where(int(self.sizes.line[job]), column)
 
     def _sizes(self) -> Jobs:
-        """Return the jobs with their sizes and runtimes. `make` adds any generated arrivals."""
+        """Draw or read the jobs' GPU counts and runtimes, which all simulations of a sweep share.
+
+        `make` adds any generated arrivals.
+        """
         count, seed = self._options.total_jobs, self._options.seed
         random = Stream.SIZES.of(seed)
         if self.file is None:
@@ -119,5 +125,5 @@ class Workloads:
 
 
 def unused_options(dataset: str) -> set[str]:
-    """Return the generator's options that a dataset ignores."""
+    """Return the options for generating jobs, such as `arrival_rate`, that a dataset ignores."""
     return {*GENERATOR_OPTIONS} - {*_OPTIONS_USED.get(dataset, ())}

@@ -1,4 +1,4 @@
-"""Compute how much of a cluster's GPU capacity is stranded, and why.
+"""Compute how much of a cluster's GPU capacity is stranded (idle but of no use to pods), and why.
 
 `stranded` is the entry point. It checks each GPU pod against each idle device, and names the first
 cause that rules the device out. The same check explains why each pending GPU pod fits on no node.
@@ -113,7 +113,7 @@ class NodeRules(NamedTuple):
         return cls(tuple(selector), terms, spec.tolerations)
 
     def allow_gpu_type(self, node: Node) -> bool:
-        """Tell whether a node passes the rules on labels that describe its GPU model."""
+        """Tell whether a node's GPU model labels pass the pod's selector and affinity."""
         return self._match(node, _TYPE_LABELS.__contains__)
 
     def allow(self, node: Node) -> bool:
@@ -122,7 +122,10 @@ class NodeRules(NamedTuple):
         return self._match(node, lambda _: True) and all(map(self._tolerate, blocking))
 
     def _match(self, node: Node, is_tested: Callable[[str], bool]) -> bool:
-        """Tell whether the selector and affinity hold on the keys that pass `is_tested`."""
+        """Tell whether a node meets the pod's node selector and required affinity.
+
+        Only requirements whose label or field passes `is_tested` are checked.
+        """
         labels, fields = node.metadata.labels, {"metadata.name": node.metadata.name}
 
         def all_hold(requirements: tuple[Requirement, ...], values: Mapping[str, str]) -> bool:
@@ -170,7 +173,7 @@ def _is_integer(text: str) -> bool:
 
 
 class Shape(NamedTuple):
-    """Everything about a pod that decides where it fits. Pods of one shape are checked once."""
+    """A pod's requests and node rules, which decide where it fits. Equal pods are checked once."""
 
     gpu_requests: tuple[GpuRequest, ...]
     rules: NodeRules
@@ -183,9 +186,9 @@ class Shape(NamedTuple):
 
 
 class _FitChecker:
-    """Checks pod shapes against every device in the cluster that has capacity left.
+    """Finds what keeps a pod from each GPU device in the cluster that has capacity left.
 
-    Its arrays by device list those devices node by node.
+    Arrays with an entry per device list those devices node by node.
     """
 
     def __init__(self, hosts: Sequence[Host]) -> None:
@@ -216,13 +219,14 @@ class _FitChecker:
         self._free = lru_cache(maxsize=None)(self._free_of)
 
     def lost(self, pods: Floats) -> Floats:
-        """Return the stranded GPUs for each entry of `parts` and each cause.
+        """Return the stranded GPUs by cause, with a row for each node and GPU model.
 
-        `pods` counts, for each device, the pods that each cause rules out, and then the usable
-        ones.
+        Each device's idle capacity is split among the causes by the fraction of pods that each
+        rules out. `pods` has a row per device: the count of pods for each cause, then the count
+        that could use it.
         """
         lost = np.zeros((len(self.parts), USABLE))
-        with np.errstate(invalid="ignore"):  # Without pods it is not known.
+        with np.errstate(invalid="ignore"):  # With no pods, 0 / 0 gives NaN for unknown.
             shares = pods[:, :USABLE] / pods.sum(axis=1, keepdims=True)
             np.add.at(lost, self._part_of, shares * self.left[:, None])
         offered = np.bincount(self._part_of, self.left, len(self.parts))
@@ -241,7 +245,10 @@ class _FitChecker:
         )
 
     def causes_by_node(self, shape: Shape) -> Codes:
-        """Return, for each node, why a pod does not fit there, ignoring GPUs, or USABLE."""
+        """Return, for each node, the first cause that keeps a pod off it, or USABLE if none does.
+
+        Node rules and resources such as CPU are checked, but not the pod's GPU requests.
+        """
         codes = self._by_rules(shape.rules)
         for name, amount in shape.requests:
             cause = {"cpu": _CPU_SHORT, "memory": _MEMORY_SHORT}.get(name, _OTHER_SHORT)
@@ -380,9 +387,10 @@ def _summarise_causes(causes: dict[str, str]) -> tuple[str, str]:
 
 
 class Stranded(NamedTuple):
-    """The result of the analysis, in values that JSON can hold.
+    """A cluster's stranded GPUs in total and by cause, model and node, and why pods are pending.
 
-    The summary, each model and each node has all the keys in AMOUNTS.
+    All values can be written as JSON. The summary, each model and each node has all the keys in
+    AMOUNTS.
     """
 
     summary: Row
@@ -396,12 +404,15 @@ class Stranded(NamedTuple):
     notes: list[Row]
 
     def as_row(self) -> Row:
-        """Return the summary with each of the lists added under its name."""
+        """Return the result as one dict: the summary's keys, plus `causes`, `nodes` and so on."""
         return {**self.summary, **{name: getattr(self, name) for name in self._fields[1:]}}
 
 
 def stranded(files: Sequence[InputFile]) -> Stranded:
-    """Analyse one cluster, from files that together hold its nodes and its pods."""
+    """Compute how many of a cluster's idle GPUs its own pods could not use, and why.
+
+    `files` are saved kubectl output that together holds the nodes and the pods.
+    """
     source = names_of(files)
     snapshot = Snapshot.of(read_objects(files), source)
     require_gpus(snapshot, source)
@@ -453,7 +464,11 @@ def require_gpus(snapshot: Snapshot, source: str) -> None:
 
 
 def _amounts(fit: _FitChecker, mix: Counter[Shape]) -> Floats:
-    """Return a row of AMOUNTS for each node and GPU model, with NaN where unknown."""
+    """Return the allocated, idle, stranded and other GPU totals for each node and GPU model.
+
+    The columns are those of AMOUNTS, with NaN where unknown. `mix` counts the GPU pods by their
+    requests.
+    """
     pods, devices = np.zeros((len(fit.left), USABLE + 1)), np.arange(len(fit.left))
     # Sorting puts equal requests together, since the cache of their results is small.
     for shape, count in sorted(mix.items(), key=lambda item: hash(item[0].gpu_requests)):

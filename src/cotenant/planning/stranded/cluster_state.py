@@ -50,7 +50,10 @@ class Host:
 
     @classmethod
     def of(cls, node: Node, tenants: list[Tenant], dra: Dra, notes: Notes) -> Self:
-        """Read a node's devices and book its pods on them, noting what is not understood."""
+        """Read a node's GPU devices, and subtract its pods' requests from what it has free.
+
+        What cannot be interpreted is added to `notes`.
+        """
         has_sharing_pods = any(
             "hami-device-plugin" in tenant.name
             or any(request.mechanism == HAMI for request in tenant.direct_requests)
@@ -95,7 +98,7 @@ class Host:
 
     @property
     def unknown(self) -> float:
-        """The GPUs of which it is not known whether they are in use."""
+        """The number of the node's GPUs that are known neither to be in use nor to be free."""
         if self.is_usage_unknown:
             return self.gpus - self.allocated
         return sum(device.left for device in self.devices if device.is_usage_unknown)
@@ -114,7 +117,7 @@ class Host:
         return [device for device in self.devices if device.is_idle and device.is_healthy]
 
     def model_of(self, device: Device) -> str:
-        """Return the name under which `by_model` lists the device."""
+        """Return a device's GPU model: its own if the node has several, or else the node's."""
         return model_name(device.product) if len(self._models) > 1 else self.model
 
     def by_model(self) -> list[Self]:
@@ -137,7 +140,11 @@ class Host:
         return list(dict.fromkeys(model_name(device.product) for device in self.devices))
 
     def _check_offer(self, reader: NodeReader, dra: Dra, notes: Notes) -> None:
-        """Note GPU resources that are not understood, and raise an error if they hide all GPUs."""
+        """Note the node's GPU resources that the analysis does not understand.
+
+        Raises NotUnderstoodError if the node offers only those, or has no devices because its DRA
+        driver's ResourceSlices are missing.
+        """
         if not self.devices and reader.foreign_resources:
             raise NotUnderstoodError(f"the resource {reader.foreign_resources[0]}")
         for name in reader.foreign_resources:
@@ -150,9 +157,10 @@ class Host:
             raise NotUnderstoodError(f"a DRA driver without its ResourceSlices; {HOW_TO_ADD}")
 
     def _book_all(self, notes: Notes) -> None:
-        """Book every pod's GPU requests on the node's devices.
+        """Count every pod's GPU requests against the node's devices.
 
-        Recorded allocations come first, then whole devices, then shares whose GPU must be guessed.
+        Allocations that a scheduler recorded come first, then whole devices, then shares whose GPU
+        must be guessed.
         """
         unrecorded = []
         for tenant in self.tenants:
@@ -170,7 +178,7 @@ class Host:
         self._mark_attached_devices(notes)
 
     def _book_as_recorded(self, tenant: Tenant) -> bool:
-        """Book a pod on the GPUs that its scheduler recorded, and tell whether it has a record."""
+        """Count a pod against the GPUs named in its annotations or labels, and tell if any are."""
         pod, gpu_requests = tenant.pod, tenant.requests_to_book
         grants = [
             grant for scheduler in VGPU_SCHEDULERS for grant in recorded_shares(pod, scheduler)
@@ -197,7 +205,10 @@ class Host:
         return bool(grants)
 
     def _assign_kai_group(self, name: str) -> str:
-        """Assign a GPU to a KAI GPU group unless it has one, and return the group's name."""
+        """Give the first unassigned GPU the id `name`, unless a GPU has it, and return `name`.
+
+        The name is that of a GPU group, the KAI scheduler's label for the pods that share one GPU.
+        """
         if all(device.id != name for device in self.devices):
             for index, device in enumerate(self.devices):
                 if KAI in device.mechanisms and not device.id:
@@ -206,7 +217,10 @@ class Host:
         return name
 
     def _book_by_fit(self, tenant: Tenant, notes: Notes) -> None:
-        """Book a pod that has no recorded allocation on the fullest devices that have room."""
+        """Count a pod whose GPUs are not recorded against the fullest devices that have room.
+
+        If it fits nowhere, the node's GPU usage is marked as unknown.
+        """
         if (after := book_requests(self.devices, tenant.requests_to_book)) is None:
             mechanisms = " and ".join(
                 sorted({request.mechanism for request in tenant.requests_to_book})
@@ -270,7 +284,10 @@ class Snapshot(NamedTuple):
 
     @classmethod
     def of(cls, objects: Sequence[Object], source: str, needs_pods: bool = True) -> Self:
-        """Interpret a cluster's objects. `source` names their file in error messages."""
+        """Build the GPU nodes and their pods from a cluster's Kubernetes objects.
+
+        `source` names their file in error messages.
+        """
         nodes = [item for item in objects if isinstance(item, Node)]
         pods = [item for item in objects if isinstance(item, Pod)]
         if not nodes or (needs_pods and not pods):
@@ -302,7 +319,7 @@ class Snapshot(NamedTuple):
 
     @property
     def mix(self) -> list[Tenant]:
-        """The GPU pods that stand for the cluster's future work."""
+        """The GPU pods taken as a sample of future demand, against which idle GPUs are judged."""
         return [tenant for tenant in self.tenants if tenant.is_in_mix]
 
 
@@ -337,7 +354,7 @@ def _note_pods_without_host(tenants: Sequence[Tenant], notes: Notes) -> None:
 
 @contextmanager
 def _locating_errors(source: str, item: Object) -> Iterator[None]:
-    """Turn a bad quantity into an InputError that names the file and the object."""
+    """Turn an invalid resource quantity into an InputError that names the file and the object."""
     try:
         yield
     except QuantityError as error:

@@ -1,4 +1,4 @@
-"""One model of GPU devices and of requests for them, whatever mechanism shares the GPU.
+"""Common types for GPU devices and for requests for them, whatever mechanism shares the GPU.
 
 The module also sizes MIG instances, and collects the notes that tell the user how a cluster was
 interpreted.
@@ -86,7 +86,10 @@ class GpuFilter(NamedTuple):
 
 
 class GpuRequest(NamedTuple):
-    """A pod's request for some devices, or for a share of each, through one mechanism."""
+    """A pod's request for some GPU devices, or for a share of each.
+
+    `mechanism` is how it asks: by a device plugin's resource, or through HAMi, DRA or the like.
+    """
 
     mechanism: str
     # The number of devices. Of each it takes `memory` in the device's unit, or else `fraction`.
@@ -132,7 +135,7 @@ class Device:
 
     @property
     def allocated(self) -> float:
-        """The GPUs that are booked on the device, by the fuller of its memory and its cores."""
+        """The allocated part of the device in GPUs, by the larger of its memory and core shares."""
         taken = max(self.memory_taken, self.cores_taken)
         return self.size * (1 if taken > 1 - ROUNDING else taken)
 
@@ -174,7 +177,7 @@ class Device:
         return memory, request.cores_pct / self.cores_pct
 
     def with_tenant(self, request: GpuRequest) -> Self:
-        """Return a copy of the device with one more request booked on it."""
+        """Return a copy of the device with one more tenant, and that request's share taken."""
         memory, cores = self.fractions_for(request)
         return replace(
             self,
@@ -188,7 +191,7 @@ class Device:
 def book_requests(
     devices: Sequence[Device], gpu_requests: Sequence[GpuRequest]
 ) -> list[Device] | None:
-    """Return the devices with all the requests booked, or None if one does not fit.
+    """Return copies of the devices with all the requests allocated, or None if one does not fit.
 
     Each request goes to the fullest devices that have room, healthy ones first.
     """
@@ -260,7 +263,8 @@ def gpus_for_instances(instances: Mapping[str, float], product: str) -> int:
 def _per_gpu(profile: str, product: str) -> int:
     """Return how many instances of a MIG profile fit on one GPU.
 
-    The card's own table comes first, since memory may run out before slices do.
+    A known card's table of profiles is preferred to counting compute slices, since memory may run
+    out before slices do.
     """
     for card in known_cards().values():
         if product in (name.replace(" ", "-") for name in card["products"]):

@@ -71,7 +71,10 @@ class Dra:
         self._held = {name for claim in claims for name in _held_by(claim)}
 
     def devices(self, node: Node) -> list[Device]:
-        """Return the node's devices. A claim holds its devices with or without a pod."""
+        """Return the GPUs and MIG instances that a node offers through DRA, claimed ones as taken.
+
+        A claim holds its devices even if no pod uses it.
+        """
         served = self._served
         if served is None:
             served = {GPU: DRA} if _serves_by_default(node) else {}
@@ -92,7 +95,10 @@ class Dra:
         return _whole_or_divided(list(devices.values()))
 
     def assumption(self, node: Node) -> str:
-        """Return what is assumed about whether the node serves `nvidia.com/gpu`, if anything."""
+        """Return a note that says whether DRA is assumed to serve `nvidia.com/gpu` on a node.
+
+        It is empty if the cluster's objects show the answer, so that nothing is assumed.
+        """
         if self._served is not None:
             return ""
         verb = "serves" if _serves_by_default(node) else "does not serve"
@@ -102,7 +108,10 @@ class Dra:
         )
 
     def resources_held_by_claim(self, pod: Pod) -> set[str]:
-        """Return the pod's resources whose devices are counted already, as those of a claim."""
+        """Return the pod's extended resources, such as `nvidia.com/gpu`, that a DRA claim serves.
+
+        Their devices are counted with the claim, and must not be counted again.
+        """
         generated = pod.status.extended_resource_claim_status
         claim = generated and self._claims.get(
             f"{pod.metadata.namespace}/{generated.resource_claim_name}"
@@ -163,7 +172,10 @@ def _card(device: SliceDevice) -> str:
 
 
 def _whole_or_divided(devices: list[Device]) -> list[Device]:
-    """List each GPU either whole or as its MIG instances, since some driver versions list both."""
+    """Drop either a GPU or its MIG instances where the driver lists both, to count it once.
+
+    The whole GPU is kept only if a claim holds it.
+    """
     divided = {device.parent for device in devices} - {""}
     held_whole = {device.id for device in devices if device.tenants} & divided
     if any(device.tenants and device.parent in held_whole for device in devices):
@@ -187,7 +199,10 @@ def has_unread_selectors(claim: ResourceClaim) -> bool:
 
 
 def _served_resources(objects: Sequence[Object]) -> dict[str, str] | None:
-    """Return the kind of DRA device behind each extended resource, or None if nothing shows it."""
+    """Map each extended resource that DRA serves, such as `nvidia.com/gpu`, to its device kind.
+
+    Return None if neither DeviceClasses nor pods show which those are.
+    """
     classes = [item for item in objects if isinstance(item, DeviceClass)]
     if classes:
         mechanisms = {
@@ -222,7 +237,11 @@ def _serves_by_default(node: Node) -> bool:
 
 
 def _mechanism_of(class_name: str, selectors: Sequence[DeviceSelector]) -> str:
-    """Return the kind of device that a class or a request selects. Empty if it is not NVIDIA's."""
+    """Return the kind of DRA device that a class name and its CEL selectors choose.
+
+    That is a whole GPU, any MIG instance or one MIG profile. It is empty if the device is not
+    NVIDIA's.
+    """
     expression = " ".join(selector.cel.expression for selector in selectors)
     if profile := _PROFILE_SELECTOR.search(expression):
         return f"{_ANY_MIG} {profile[1]}"
@@ -241,7 +260,10 @@ def _held_by(claim: ResourceClaim) -> list[str]:
 
 
 def _gpu_requests_of(request: ExactRequest) -> Iterator[GpuRequest]:
-    """Yield the GPU request that a claim's device request amounts to, if there is one."""
+    """Yield the `GpuRequest` for one entry of a ResourceClaim's device requests.
+
+    Admin access and compute domains take no GPU, and yield nothing.
+    """
     name = request.device_class_name
     if request.admin_access or "compute-domain" in name:
         return

@@ -1,4 +1,4 @@
-"""Reads the Kubernetes objects in saved `kubectl get` output, and writes them back reduced.
+"""Reads the Kubernetes objects in saved `kubectl get` output, and saves only the needed fields.
 
 The output is JSON or YAML as a terminal saved it, so it may have prompts and warnings around it.
 """
@@ -46,15 +46,15 @@ def is_snapshot(file: InputFile) -> bool:
 
 
 def reduce_snapshot(file: InputFile) -> InputFile:
-    """Return the file with only the fields that are read, so that it is safe to store.
+    """Return saved kubectl output with only the fields that the analysis reads, and no secrets.
 
-    A CSV table is returned unchanged.
+    That makes it safe to store. A CSV table is returned unchanged.
     """
     return snapshot_file(file.name, read_objects([file])) if is_snapshot(file) else file
 
 
 def merge_snapshots(files: Sequence[InputFile]) -> InputFile:
-    """Return the files of one cluster as one file, with only the fields that are read."""
+    """Merge one cluster's saved kubectl outputs into one file, with only the fields in use."""
     return snapshot_file(names_of(files), read_objects(files))
 
 
@@ -72,7 +72,10 @@ def names_of(files: Sequence[InputFile]) -> str:
 
 
 def objects_in(document: Any, source: str) -> Iterator[Object]:
-    """Yield the objects of a list, an array or one object, less the kinds that are not read."""
+    """Yield the nodes, pods and DRA objects in a parsed document, skipping other kinds.
+
+    The document is a Kubernetes List, a plain array or a single object.
+    """
     items, implied = _items(document, source)
     for number, item in enumerate(items, 1):
         kind = item.get("kind", implied) if isinstance(item, dict) else None
@@ -91,7 +94,10 @@ def objects_in(document: Any, source: str) -> Iterator[Object]:
 
 
 def _items(document: Any, source: str) -> tuple[list[Any], str]:
-    """Return a document's items and their implied kind, which the API's lists give only once."""
+    """Return a document's items, and the kind to assume for those that state none.
+
+    A list from the API, such as a PodList, gives the kind only once, in its own name.
+    """
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document], ""
     if document.get("kind") == "Status":
@@ -140,7 +146,10 @@ def _documents(text: str, source: str) -> Iterator[Any]:
 
 
 def _refuse_failure(text: str, source: str) -> None:
-    """Refuse text with an error of kubectl, which still prints the kinds that it may list."""
+    """Raise InputError if the saved output has an error message from kubectl.
+
+    After a refusal kubectl still prints the other kinds, so the output would look complete.
+    """
     if failure := _FAILURE.search(text):
         raise InputError(f"{source}: kubectl failed, so it is not whole: {failure[0].strip():.300}")
 

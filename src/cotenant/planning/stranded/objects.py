@@ -133,7 +133,10 @@ class Container(_Part):
 
 
 def _device_list(variable: Variable) -> str:
-    """Return the value of NVIDIA_VISIBLE_DEVICES if it lists GPUs, and else SOME_DEVICES."""
+    """Return NVIDIA_VISIBLE_DEVICES if it is a literal list of GPUs, `all`, `none` or the like.
+
+    Any other value is replaced by the placeholder SOME_DEVICES.
+    """
     text = "" if variable.value is None else str(variable.value).replace(" ", "")
     text = text.replace("runtime.nvidia.com/gpu=", "")  # The same devices, under their CDI names.
     return text if _DEVICE_LIST.fullmatch(text) and not variable.value_from else SOME_DEVICES

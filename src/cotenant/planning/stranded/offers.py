@@ -126,7 +126,7 @@ class Machine(NamedTuple):
 
 
 def _machine_of(labels: Mapping[str, str]) -> Machine:
-    """Return the GPUs of a node's instance type. Their number is 0 if the type is not listed."""
+    """Return the GPU count and model of a node's cloud instance type. The count is 0 if unknown."""
     return _machine(next((labels[key] for key in _INSTANCE_TYPE_LABELS if key in labels), ""))
 
 
@@ -208,7 +208,10 @@ class NodeReader:
         return [name for name in self._allocatable if not is_understood(name)]
 
     def offer(self, dra: Dra) -> Offer:
-        """Return what the node offers, or raise NotUnderstoodError if that is ambiguous."""
+        """Return the node's GPU count, the devices that pods can get, and its sharing mode.
+
+        Raises NotUnderstoodError if that is ambiguous, as when two plugins offer its GPUs at once.
+        """
         name = self._node.metadata.name
         vgpus = {scheduler: self._vgpus(scheduler) for scheduler in VGPU_SCHEDULERS}
         offers = [
@@ -269,7 +272,7 @@ class NodeReader:
         return Offer(gpus, devices, GPUSHARE)
 
     def _plugin_offer(self) -> Offer:
-        """Return what NVIDIA's device plugin offers.
+        """Return the GPUs, replicas or MIG instances that NVIDIA's device plugin advertises.
 
         The scheduler only counts these devices, so it does not matter which one a pod has.
         """
@@ -289,7 +292,10 @@ class NodeReader:
         return offer
 
     def _check_unlabelled(self, offer: Offer) -> None:
-        """Trust the offer of a node with no GPU count, unless it may be replicas of fewer GPUs."""
+        """Raise NotUnderstoodError if a node without a GPU count label may be advertising replicas.
+
+        Otherwise its GPU count is taken from the advertised devices, and that assumption is noted.
+        """
         has_replicas = any(
             key.endswith(".replicas") or key == _GKE_REPLICAS for key in self._labels
         )
@@ -306,7 +312,10 @@ class NodeReader:
         )
 
     def _offer_from_counts(self, counts: Mapping[str, int]) -> Offer:
-        """Build the offer from the number of devices under each of the plugin's resources."""
+        """Return a node's GPU count, devices and sharing mode, given the device plugin's resources.
+
+        `counts` has the number of devices under each resource name.
+        """
         devices, whole, modes = [], 0.0, set()
         instances: dict[str, float] = {}
         for name, count in counts.items():
@@ -335,11 +344,11 @@ class NodeReader:
         return profile
 
     def _replicas(self, resource: str) -> int:
-        """Return how many replicas of each GPU or MIG instance a resource counts."""
+        """Return the time-slicing or MPS replicas per GPU or MIG instance under a resource name."""
         base = resource.removesuffix(".shared")
         if resource == base and f"{base}.shared" in self._allocatable:
             return 1
-        # Feature discovery knows nothing of the sharing that GKE's own plugin does.
+        # GPU feature discovery knows nothing of the sharing that GKE's own plugin does.
         labelled = max(self._number_label(f"{base}.replicas"), self._number_label(_GKE_REPLICAS))
         if labelled < 2:
             labelled = self._replicas_by_count(resource) or labelled
@@ -348,7 +357,10 @@ class NodeReader:
         return labelled or 1
 
     def _replicas_by_count(self, resource: str) -> int:
-        """Return the replicas of each GPU by the cloud's count of GPUs, or 0 if that is unclear."""
+        """Infer the replicas per GPU, as advertised devices divided by the cloud's count of GPUs.
+
+        Return 0 if that is unclear, or is no whole number above 1.
+        """
         gpus, offered = self._gpus_by_cloud(), self._allocatable or self._capacity
         is_alone = [name for name in offered if PLUGIN_RESOURCE.fullmatch(name)] == [resource]
         is_whole = resource.removesuffix(".shared") == GPU and not self._profile
@@ -377,5 +389,5 @@ class NodeReader:
 
 
 def _counts(found: Mapping[str, int]) -> dict[str, int]:
-    """Return the GPU resources among some amounts, in whole units instead of thousandths."""
+    """Return only the GPU resources of a resource list, converted from thousandths to units."""
     return {name: n // ONE for name, n in found.items() if is_gpu_resource(name) and n >= ONE}

@@ -61,7 +61,11 @@ class Tenant:
 
     @classmethod
     def of(cls, pod: Pod, dra: Dra, notes: Notes) -> Self:
-        """Read a pod's requests. What is not understood goes into `problem` and is not raised."""
+        """Read a pod's GPU and other requests.
+
+        If its use of GPUs cannot be interpreted, the reason is stored in `problem` instead of
+        raised.
+        """
         requests = pod_requests(pod.spec)
         others = Amounts({key: n for key, n in requests.items() if not is_gpu_resource(key)})
         tenant = cls(pod, others, is_reservation(pod, requests))
@@ -74,7 +78,7 @@ class Tenant:
             tenant._read_claims(dra, notes)
         except NotUnderstoodError as error:
             tenant.problem = str(error)
-        # Plugins and exporters see every GPU in this way too, but run nothing on them.
+        # Plugins and exporters set NVIDIA_VISIBLE_DEVICES too, but run nothing on the GPUs.
         if not (tenant.gpu_requests or tenant.is_daemon):
             tenant.attached = _attached_devices(pod)
         return tenant
@@ -107,7 +111,11 @@ class Tenant:
 
     @property
     def is_in_mix(self) -> bool:
-        """Whether the pod is a GPU workload that stands for the cluster's future work."""
+        """Whether the pod counts in the sample of future GPU demand.
+
+        Any GPU pod does, except daemons, KAI's placeholders, terminating pods and those not
+        understood.
+        """
         is_excluded = self.is_daemon or self.is_reservation or self.is_terminating or self.problem
         return bool(self.gpu_requests) and not is_excluded
 
@@ -173,7 +181,7 @@ def _attached_devices(pod: Pod) -> set[str]:
 
 
 def _needs_hami(pod: Pod, requests: Amounts) -> bool:
-    """Tell whether only HAMi can serve a pod.
+    """Tell whether only HAMi can serve a pod, as it asks for a HAMi share or HAMi's scheduler.
 
     A bare nvidia.com/gpu is a whole GPU under HAMi too, but such a pod may also go to other nodes.
     """

@@ -62,7 +62,7 @@ _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, OverflowError
 
 
 def registered_devices(node: Node, scheduler: VgpuScheduler) -> list[Device]:
-    """Return the GPUs that a node's annotation registers, or raise NotUnderstoodError."""
+    """Return the GPUs in a node's HAMi or Volcano annotation, or raise NotUnderstoodError."""
     text = node.metadata.annotations.get(scheduler.register, "").strip()
     try:
         devices = [_device(card, scheduler) for card in _cards(text, scheduler)]
@@ -72,7 +72,10 @@ def registered_devices(node: Node, scheduler: VgpuScheduler) -> list[Device]:
 
 
 def registered_gpus(node: Node, scheduler: VgpuScheduler) -> int:
-    """Return how many GPUs a node's annotation lists in any mode, or 0 if it is unreadable."""
+    """Return how many GPUs a node's HAMi or Volcano annotation lists, or 0 if it is unreadable.
+
+    GPUs in a mode that the analysis does not support are counted too.
+    """
     try:
         cards = _cards(node.metadata.annotations.get(scheduler.register, "").strip(), scheduler)
         return len({card["id"] for card in cards if int(card["devmem"]) > 0})
@@ -83,7 +86,7 @@ def registered_gpus(node: Node, scheduler: VgpuScheduler) -> int:
 def _cards(text: str, scheduler: VgpuScheduler) -> list[dict[str, Any]]:
     """Parse a node's annotation, in its JSON or its older text form, into a dict for each GPU."""
     if text.startswith("["):
-        # Go leaves out a field that is false.
+        # The annotation's JSON omits fields that are false, so no `health` means unhealthy.
         return [{"health": False} | card for card in json.loads(text)]
     entries = (entry.split(",") for entry in text.split(":") if entry)
     return [dict(zip(scheduler.fields, entry, strict=False)) for entry in entries]
@@ -107,7 +110,7 @@ def _device(card: dict[str, Any], scheduler: VgpuScheduler) -> Device:
 
 
 def recorded_shares(pod: Pod, scheduler: VgpuScheduler) -> list[tuple[str, GpuRequest]]:
-    """Return the shares that the scheduler gave a pod, each with the id of its GPU.
+    """Return the GPU shares that HAMi or Volcano gave a pod, each with the id of its GPU.
 
     An init container counts only for what it takes beyond the containers that run after it.
     """

@@ -2,7 +2,8 @@
 
 At each event the scheduler starts queued jobs, either in order or every one that fits. Trying each
 job of a long queue at each event would take quadratic time. But a job that does not fit shows that
-others of its shape cannot fit either until something is freed, so those are skipped.
+others of its shape (jobs that need the same GPUs per node) cannot fit either until something is
+freed, so those are skipped.
 
 With backfill, the job at the head of the queue gets a reservation: GPUs and CPUs that are promised
 to it from a later time.
@@ -58,10 +59,10 @@ from cotenant.planning.sweep import package_checksum
 
 @compiled
 def _reserve(state: State, job: int) -> bool:
-    """Reserve the earliest future room for a job, and tell whether that succeeded.
+    """Reserve GPUs and CPUs for a job at the earliest future time, and tell if that succeeded.
 
-    It goes through the running jobs in order of their latest finish, until enough nodes would have
-    exactly the idle GPUs that the job needs. It gives up at the job's timeout.
+    It goes through the running jobs in order of their worst-case finish, until enough nodes would
+    have exactly the idle GPUs that the job needs. It gives up at the job's timeout.
     """
     job_state = state.jobs[job]
     shape = state.shapes[job_state.shape]
@@ -91,7 +92,7 @@ def _end_reservation(state: State, job: int) -> None:
 
 @compiled
 def _suits(node: Any, size: int, cpus: int) -> int:
-    """Return 1 if a node's forecast has exactly `size` idle GPUs and enough CPUs, else 0."""
+    """Return 1 if backfill expects a node to have exactly `size` idle GPUs and enough CPUs."""
     return int(node.forecast_count == size and node.forecast_cpus >= cpus)
 
 
@@ -106,9 +107,10 @@ def _count_bits(mask: int) -> int:
 
 @compiled
 def _forecast_idle(nodes: Records, shape: Any, cpus: int) -> tuple[int, int]:
-    """Reset each node's forecast to what is idle and unreserved now.
+    """Reset backfill's forecast of each node's free GPUs and CPUs to what is unreserved and idle.
 
-    Return how many nodes suit a full piece of the shape, and how many suit its remainder.
+    Return two counts for the job that is to get a reservation: the nodes that could take its usual
+    GPUs per node (`shape.size`), and those that could take its leftover GPUs (`shape.rest`).
     """
     full = rest = 0
     for index in range(len(nodes)):
@@ -123,9 +125,11 @@ def _forecast_idle(nodes: Records, shape: Any, cpus: int) -> tuple[int, int]:
 
 @compiled
 def _forecast_freed(state: State, job: int, shape: Any, cpus: int) -> tuple[int, int]:
-    """Add what a running job will free to the forecast, and return the change in suitable nodes.
+    """Add the GPUs and CPUs that a running job will free to backfill's forecast of its nodes.
 
-    The two counts are those of `_forecast_idle`.
+    Return the change in two counts for the job that is to get a reservation: the nodes that could
+    take its usual GPUs per node (`shape.size`), and those that could take its leftover GPUs
+    (`shape.rest`).
     """
     job_state = state.jobs[job]
     full = rest = 0
@@ -145,7 +149,7 @@ def _forecast_freed(state: State, job: int, shape: Any, cpus: int) -> tuple[int,
 
 @compiled
 def _is_last_tenant(jobs: Records, gpu: Any, job: int) -> bool:
-    """Tell whether a job has the latest finish among the tenants of a GPU."""
+    """Tell whether a job is the last to leave a shared GPU, going by worst-case finish times."""
     tenant = gpu.first_tenant
     while tenant != NONE and not ends_before(jobs, job, tenant):
         tenant = jobs[tenant].next_tenant
@@ -154,7 +158,11 @@ def _is_last_tenant(jobs: Records, gpu: Any, job: int) -> bool:
 
 @compiled
 def _choose_nodes(state: State, job: int) -> None:
-    """Assign each piece of a job to the first node whose forecast suits it."""
+    """Choose the nodes and GPUs of a job's reservation, and write them into its piece records.
+
+    A piece is the job's part on one node. Each gets the first node that is forecast to have exactly
+    its GPUs idle, and enough CPUs.
+    """
     job_state = state.jobs[job]
     shape = state.shapes[job_state.shape]
     for index in range(count_pieces(shape)):
@@ -168,7 +176,7 @@ def _choose_nodes(state: State, job: int) -> None:
 
 @compiled
 def _toggle_reservation(state: State, job: int, start: float, sign: int) -> None:
-    """Reserve a job's pieces from the time `start` (`sign` is 1), or release them (-1)."""
+    """Reserve a job's chosen GPUs and CPUs from `start` if `sign` is 1, or release them if -1."""
     job_state = state.jobs[job]
     for index in range(count_pieces(state.shapes[job_state.shape])):
         piece = state.pieces[job_state.first_piece + index]
@@ -227,7 +235,10 @@ def _try_start(state: State, job: int) -> bool:
 
 @compiled
 def _next_shape(shapes: Records) -> int:
-    """Return the shape whose next candidate is nearest the head of the queue, or NONE."""
+    """Return the shape (group of jobs with equal GPU needs) whose job should be tried next.
+
+    That is the one whose next job that might fit is nearest the head of the queue, or NONE.
+    """
     best = NONE
     for index in range(len(shapes)):
         shape = shapes[index]
@@ -238,9 +249,10 @@ def _next_shape(shapes: Records) -> int:
 
 @compiled
 def _lower_bounds(state: State, job: int) -> None:
-    """Tighten a shape's bounds after one of its jobs did not fit.
+    """Record why a job did not fit, so that similar jobs are skipped until something is freed.
 
-    Each of the job's needs (CPUs, hours, share) becomes a bound if it is too much by itself.
+    Each of its needs (CPUs, hours, GPU share) that is too much by itself becomes a bound for the
+    jobs with the same GPUs per node. Those that need as much or more are not tried.
     """
     job_state = state.jobs[job]
     shape, backfill = state.shapes[job_state.shape], state.rules.backfill
@@ -282,13 +294,17 @@ def _release(state: State) -> None:
         _end_reservation(state, job)
         occupy(state, job)
         record(state, job, CLAIMED)
-        # A fraction had reserved its whole GPU.
+        # A job that needs a fraction had reserved a whole GPU, and the rest is now free.
         state.counters.has_freed = True
 
 
 @compiled
 def _time_out(state: State) -> None:
-    """Send the jobs whose wait is over to the cloud, for a trial or to completion."""
+    """Send the queued jobs whose allowed wait is over to the cloud.
+
+    Under cloud first, a long job's first stay there is a trial of limited length, and it then
+    returns to the queue. Any other job runs there to its end.
+    """
     while _is_due(state, TIMEOUTS):
         job = least_job(state, TIMEOUTS)
         job_state = state.jobs[job]
@@ -302,7 +318,10 @@ def _time_out(state: State) -> None:
 
 @compiled
 def _admit(state: State) -> None:
-    """Queue the jobs that arrive now, and those that return from a cloud trial."""
+    """Queue the jobs that arrive now, and those that return unfinished from the cloud.
+
+    An arriving job that may not queue at all is sent straight to the cloud.
+    """
     counters, count = state.counters, len(state.jobs)
     while counters.arrived < count and state.jobs[counters.arrived].arrival <= counters.now:
         job = counters.arrived
@@ -321,7 +340,11 @@ def _admit(state: State) -> None:
 
 @compiled
 def _schedule(state: State) -> None:
-    """Start and reserve jobs as the rules `loop` and `backfill` allow."""
+    """Start the queued jobs that fit: in strict order, or with the rule `loop` in any position.
+
+    With the rule `backfill`, a blocked job at the head gets a reservation, and later jobs may start
+    if they do not delay it.
+    """
     if not state.rules.loop:
         _start_in_order(state)
     if state.rules.backfill and state.heap_sizes[HEAD]:

@@ -24,23 +24,24 @@ _NO_SCORE = 2**62
 
 @compiled
 def count_pieces(shape: Any) -> int:
-    """Return the number of nodes that a job of this shape spans."""
+    """Return how many nodes a job spans, given its `shape`: the record of its GPUs per node."""
     count: int = shape.full + (shape.rest > 0)
     return count
 
 
 @compiled
 def piece_size(shape: Any, piece: int) -> int:
-    """Return the number of GPUs in the piece with this index."""
+    """Return how many GPUs a job needs on the node that has index `piece` among its nodes."""
     size: int = shape.size if piece < shape.full else shape.rest
     return size
 
 
 @compiled
 def find_room(state: State, job: int, cpus: int, hours: float, share: int) -> bool:
-    """Tell whether a job of this one's shape fits with the given CPUs, hours and GPU share.
+    """Tell whether a job's GPUs fit now, if it needed the given CPUs, hours and GPU share.
 
-    The nodes and GPUs found are written into the job's pieces, but nothing is taken yet.
+    The nodes and GPUs found are written into the job's records in `state.pieces`, but nothing is
+    taken yet.
     """
     job_state = state.jobs[job]
     shape, until = state.shapes[job_state.shape], state.counters.now + hours
@@ -60,7 +61,10 @@ def find_room(state: State, job: int, cpus: int, hours: float, share: int) -> bo
 
 @compiled
 def _find_node(state: State, piece: Any, size: int, cpus: int, until: float) -> bool:
-    """Choose a node and `size` whole GPUs for a piece, and tell whether there was one."""
+    """Choose a node with `size` idle GPUs and `cpus` by the packing rule, and tell if one exists.
+
+    The choice is written into `piece`, the record of a job's part on one node.
+    """
     packing, attempt = state.rules.packing, state.counters.attempt
     best, best_score, usable, too_many = NONE, _NO_SCORE, 0, 0
     for index in range(len(state.nodes)):
@@ -89,7 +93,10 @@ def _find_node(state: State, piece: Any, size: int, cpus: int, until: float) -> 
 
 @compiled
 def _find_share(state: State, piece: Any, cpus: int, until: float, share: int) -> bool:
-    """Choose a GPU with room for a share, and tell whether there was one."""
+    """Choose a GPU with `share` thousandths free by the packing rule, and tell if one exists.
+
+    The node and the GPU are written into the record `piece`.
+    """
     packing, best_score = state.rules.packing, _NO_SCORE
     for index in range(len(state.nodes)):
         node = state.nodes[index]
@@ -114,7 +121,11 @@ def _find_share(state: State, piece: Any, cpus: int, until: float, share: int) -
 
 @compiled
 def _share_score(packing: int, left: int, idle_count: int) -> int:
-    """Score a GPU for a share by the room left on it, then on its node. The lowest wins."""
+    """Score a GPU for a job that needs a fraction of one. The lowest score wins.
+
+    GPUs are ranked by the thousandths that would be `left`, then by their node's idle GPUs. Worst
+    fit prefers the most room, and the other packing rules the least.
+    """
     room = left * 64 + idle_count
     return -room if packing == WORST_FIT else room
 
@@ -138,7 +149,7 @@ def _room_until(node: Any, gpus: Records, index: int, until: float) -> tuple[int
 
 @compiled
 def occupy(state: State, job: int) -> None:
-    """Start a job on the nodes and GPUs in its pieces."""
+    """Start a job on the nodes and GPUs that were chosen for it, and schedule its finish."""
     job_state, now = state.jobs[job], state.counters.now
     job_state.start, job_state.finish, job_state.latest = (
         now,
@@ -167,14 +178,17 @@ def vacate(state: State, job: int) -> None:
 
 @compiled
 def ends_before(jobs: Records, job: int, other: int) -> bool:
-    """Tell whether a job's latest finish precedes another's. A tie goes to the lower number."""
+    """Tell whether `job` finishes before `other`, if both suffer their worst slowdown.
+
+    On a tie, the job with the lower number is first.
+    """
     finish, other_finish = jobs[job].latest, jobs[other].latest
     return bool(finish < other_finish or (finish == other_finish and job < other))
 
 
 @compiled
 def first_gpu(gpus: Records, piece: Any) -> Any:
-    """Return the record of the lowest-numbered GPU in a piece."""
+    """Return the record of the lowest-numbered GPU that a job has on one node (its `piece`)."""
     position = 0
     while not piece.gpus >> position & 1:
         position += 1
@@ -201,7 +215,10 @@ def _book_pieces(state: State, job: int, sign: int) -> None:
 
 @compiled
 def _book_tenant(state: State, gpu: Any, job: int, sign: int) -> bool:
-    """Add a job to a shared GPU (`sign` is -1) or remove it (1), and tell if it has neighbours."""
+    """Add a job to a shared GPU if `sign` is -1, or remove it if 1, and tell if others are on it.
+
+    The tenants' finish times move to match the slowdown for their new number.
+    """
     job_state, before = state.jobs[job], gpu.tenants
     gpu.used -= sign * job_state.share
     gpu.tenants -= sign
@@ -244,7 +261,7 @@ def _rescale_finishes(state: State, first_tenant: int, factor: float) -> None:
 
 @compiled
 def _insert_running(running: Records, jobs: Records, count: int, job: int) -> None:
-    """Insert a job into the list of running jobs, which is sorted by latest finish."""
+    """Insert a job into the list of running jobs, which is sorted by worst-case finish time."""
     position = count
     while position and ends_before(jobs, job, running[position - 1]):
         running[position] = running[position - 1]

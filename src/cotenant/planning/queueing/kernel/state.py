@@ -1,7 +1,7 @@
 """The event loop's data, as NumPy arrays of records, and the operations on its queue and heaps.
 
-Every queue entry's rank is known before the run, so nothing is ever sorted. Any job can be removed
-from a heap, not only the least. Ties go to the lower job number.
+Each job's rank in the queue order is known before the run, so nothing is ever sorted. Any job can
+be removed from a heap, not only the least. Ties go to the lower job number.
 """
 
 import math
@@ -51,9 +51,10 @@ JOB = _record_type(
 # One stay of a job in the queue. Job j of n has entry j, and entry n + j if it comes back from the
 # cloud.
 ENTRY = _record_type(floats="timeout", ints="rank slot")
-# A shape stands for the jobs that need `full` pieces of `size` GPUs and one piece of `rest`. It
-# owns a range of slots. A job that needs as much as one of the three bounds cannot fit until
-# something is freed.
+# A shape is the group of jobs that need `size` GPUs on each of `full` nodes, and `rest` on one
+# more. A piece is a job's part on one node. A shape's queue entries lie in a range of slots, in
+# queue order. A job that needs as much as one of the three bounds cannot fit until something is
+# freed.
 SHAPE = _record_type(
     floats="cpus_bound hours_bound share_bound",
     ints="size full rest first_slot end_slot queued next_slot next_rank",
@@ -79,7 +80,7 @@ Records = NDArray[Any]
 
 
 class State(NamedTuple):
-    """The whole state of one simulation. The record types above describe its arrays."""
+    """The whole state of one queue simulation: its rules, clock, jobs, nodes, queue and log."""
 
     # These two are single records.
     rules: Any
@@ -117,7 +118,7 @@ def compiled(function: _Function) -> _Function:
 
 @compiled
 def record(state: State, job: int, event: int) -> None:
-    """Note an event as a job's latest, and append it to the log if logging is on."""
+    """Store `event` as the job's most recent one, and append it to the log if logging is on."""
     state.jobs[job].last_event = event
     if state.rules.logs:
         line = state.log[state.counters.logged]
@@ -187,7 +188,7 @@ def _put(items: Records, positions: Records, position: int, job: int, key: float
 
 @compiled
 def enqueue(state: State, job: int, entry: int) -> None:
-    """Add a job to the queue, with the rank and timeout of the given entry."""
+    """Add a job to the queue. `entry` indexes the record of its rank and timeout for this stay."""
     job_state, entry_state, rules = state.jobs[job], state.entries[entry], state.rules
     job_state.entry = entry
     push(state, TIMEOUTS, job, entry_state.timeout)
@@ -224,10 +225,11 @@ def dequeue(state: State, job: int) -> None:
 
 @compiled
 def find_candidate(state: State, shape: int, first_slot: int) -> None:
-    """Find a shape's first queued job, from `first_slot` on, that is within the shape's bounds.
+    """Find the next queued job that might fit, in one shape (group of jobs with equal GPU needs).
 
-    The result goes into the shape's `next_slot` and `next_rank`. `next_slot` is NONE if there is no
-    such job.
+    The search runs in queue order from `first_slot`, and skips jobs that need as many CPUs, hours
+    or as large a share as is known not to fit. The result goes into the shape's `next_slot` and
+    `next_rank`. `next_slot` is NONE if there is no such job.
     """
     shape_state, tree = state.shapes[shape], state.least_needs
     shape_state.next_slot = NONE
@@ -256,7 +258,10 @@ def find_candidate(state: State, shape: int, first_slot: int) -> None:
 
 @compiled
 def _set_needs(tree: Records, slot: int, cpus: float, hours: float, share: float) -> None:
-    """Set a slot's needs in the tree `least_needs`, and update the minimums above it."""
+    """Store a queued job's CPUs, hours and GPU share at the leaf `slot` of a tree of minimums.
+
+    The branches above it are updated, so that a search can skip ranges of jobs that need too much.
+    """
     branch = len(tree) // 2 + slot
     while branch:
         if tree[branch, 0] == cpus and tree[branch, 1] == hours and tree[branch, 2] == share:
