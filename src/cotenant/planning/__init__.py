@@ -5,7 +5,8 @@
 - `queueing` simulates a job queue that sends its overflow to the cloud.
 - `stranded` finds the idle GPUs of a real cluster that its pods cannot use.
 
-`behaviour` describes how a sharing mode was measured to behave, for the simulators. `sweep` runs a
-grid of simulations, and `params`, `simulations` and `steps` do so for the sweep DAGs. `store` saves
-the results and `report` shows them.
+`behaviour` describes a sharing mode's slowdown and overhead for the simulators, and
+`measured_behaviour` derives that from a study. `sweep` runs a grid of simulations. For the sweep
+DAGs, `params` validates the input, `simulations` builds the grid and `steps` runs it in batches.
+`store` saves the results and `report` shows them.
 """

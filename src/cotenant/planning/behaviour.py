@@ -14,7 +14,7 @@ Factors = NDArray[np.float64]
 
 
 class Sharing(Model):
-    """The slowdown of a tenant among `tenants` equal ones, against one alone on the device."""
+    """How many times slower a tenant is among `tenants` equal ones than alone on the device."""
 
     tenants: int = Field(ge=2)
     share_milli: int = Field(gt=0, le=WHOLE)
@@ -27,7 +27,11 @@ class Sharing(Model):
 
 
 class FixedShare(Model):
-    """A share of fixed size, such as a MIG profile. It may take more of a device than it gives."""
+    """A share of a device that has a fixed size, such as a MIG profile.
+
+    It gives its tenant `gives_milli` thousandths of the memory, but may use up more of the device
+    than that (`takes_milli`).
+    """
 
     name: str
     gives_milli: int = Field(gt=0, le=WHOLE)
@@ -35,7 +39,7 @@ class FixedShare(Model):
 
 
 class Behaviour(Model):
-    """What the simulators know of one mode, from the runs that measured it."""
+    """The measured slowdown, share sizes and memory overhead of a sharing mode, for simulators."""
 
     mode: str
     # The origin of the measurements. Whatever is computed from them is simulated.
@@ -59,7 +63,11 @@ class Behaviour(Model):
         return max((each.tenants for each in self.sharings), default=1)
 
     def grant(self, asked_milli: Shares) -> Shares:
-        """Return the thousandths of a device that each request takes. 0 and 1000 are unchanged."""
+        """Return the thousandths of a device that each requested share uses up under this mode.
+
+        The memory overhead is added, and the sum is rounded up to a share that the mode can give.
+        Requests for 0 and 1000 are unchanged.
+        """
         if not self.sharings:
             return np.where(asked_milli > 0, WHOLE, 0)
         needed = np.minimum(asked_milli + (self.overhead_milli or 0), WHOLE)

@@ -1,4 +1,7 @@
-"""Derives a mode's behaviour from a study that has also measured a tenant alone."""
+"""Derives a sharing mode's slowdown and memory overhead from a study, for the simulators.
+
+The study must also have measured one tenant alone on the device, as the reference.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,7 +31,7 @@ _MEMORY_SLICES = 8
 
 
 class MemoryUse(NamedTuple):
-    """The memory of one GPU during one run."""
+    """One GPU's memory during a run: the MiB used outside all shares, and the MiB a tenant sees."""
 
     # The memory that was in use, but within no tenant's share.
     outside_shares_mib: float
@@ -36,7 +39,10 @@ class MemoryUse(NamedTuple):
 
 
 class _Slowdown(NamedTuple):
-    """A shared arm's throughput, paired with a lone tenant's at equal load per tenant."""
+    """The throughput of tenants that share a device, paired with that of one tenant alone.
+
+    Both were measured at the same load per tenant.
+    """
 
     arm: Arm
     alone: Arm
@@ -51,7 +57,10 @@ class _Slowdown(NamedTuple):
 
 
 def _arms_named(judgement: Judgement, name: str) -> list[Arm]:
-    """Return the closed-loop arms with equal tenants of the mode `name`, or else of that arm."""
+    """Return the arms whose mode is `name`, or if there are none, the arms called `name`.
+
+    Only closed-loop arms with equal tenants count, and only their runs that succeeded.
+    """
     arms = [
         arm
         for arm in map(succeeded, judgement.arms)
@@ -67,9 +76,10 @@ def behaviour_in(
     modes: Mapping[str, Mode],
     memory: Mapping[UUID, MemoryUse],
 ) -> Behaviour:
-    """Derive the behaviour of the mode or arm `name` from a study.
+    """Derive a sharing mode's slowdown, share sizes and memory overhead from a study.
 
-    It raises InputError, saying what is missing, if the study cannot give it.
+    `name` is a mode, or one arm of the study. It raises InputError, saying what is missing, if the
+    study lacks the runs for this.
     """
     if not (arms := _arms_named(judgement, name)):
         named = (a for a in judgement.arms if canonical(name) in map(canonical, (a.mode, a.name)))
@@ -115,9 +125,10 @@ def _run_ids(arms: Sequence[Arm]) -> list[str]:
 
 
 def _slowdowns(judgement: Judgement, name: str, arms: Sequence[Arm]) -> list[_Slowdown]:
-    """Return a slowdown for each kind of work, at the highest load that is not excluded.
+    """Return how much sharing slows a tenant, once for each workload that the arms served.
 
-    The highest load is used because a simulated job keeps its device busy.
+    Each is taken at the highest load that the audit has not excluded, because a simulated job keeps
+    its device busy. It raises InputError if there is none, or if `name` is ambiguous.
     """
     if len({arm.scenario for arm in arms}) < len(arms) or len({*map(_device, arms)}) > 1:
         names = ", ".join(dict.fromkeys(arm.name for arm in arms))
@@ -150,7 +161,10 @@ def _is_whole(arm: Arm) -> bool:
 
 
 def _by_falling_load(judgement: Judgement, arm: Arm, alone: Arm) -> Iterator[_Slowdown]:
-    """Yield the slowdown at each load, from the most reliable throughput that both arms have."""
+    """Yield a shared arm's slowdown against a lone tenant at each load, the highest first.
+
+    Each uses the most reliable kind of throughput that both arms have.
+    """
     shared, base = judgement.readings.of(arm), judgement.readings.of(alone)
     for load in sorted(alone.loads, reverse=True):
         for figure in THROUGHPUTS:
@@ -190,7 +204,10 @@ def _card(arm: Arm) -> Device | None:
 
 
 def _profiles(card: Device | None) -> list[FixedShare]:
-    """Return a card's MIG profiles. Each takes the larger of its shares of slices and memory."""
+    """Return a GPU model's MIG profiles as fixed shares of the device.
+
+    A profile uses up the larger of its fraction of the compute slices and that of the memory.
+    """
     if card is None:
         return []
     slices = max((profile.slices for profile in card.mig_profiles), default=1)
@@ -205,7 +222,10 @@ def _profiles(card: Device | None) -> list[FixedShare]:
 def _fixed_shares(
     mode: Mode | None, card: Device | None, sharings: Sequence[Sharing]
 ) -> list[FixedShare]:
-    """Return the fixed shares whose speed is known, or none if the mode can give any share."""
+    """Return the share sizes that a mode offers, or an empty list if it can give any size.
+
+    Sizes below the smallest one measured are left out, since their speed is not known.
+    """
     if mode is None or mode.shares == "any":
         return []
     least = min(each.share_milli for each in sharings)

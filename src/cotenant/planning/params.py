@@ -171,8 +171,9 @@ def home_input_folder() -> Path:
 def input_folders(setting: str = "") -> list[Path]:
     """Return the folders from which a DAG may read input files.
 
-    They are those of Airflow's `setting`, or else the `inputs` folder of each templates folder and
-    of the home. A templates folder itself is never one, since it may hold a kubeconfig.
+    They are the folders listed in `setting`, Airflow's `[cotenant] input_folders`. By default they
+    are the `inputs` folders inside each templates folder and cotenant's home. A templates folder
+    itself is never one, since it may hold a kubeconfig.
     """
     named = [resolve_folder(_SETTING, folder) for folder in setting.split(os.pathsep) if folder]
     beside_templates = (folder / "inputs" for folder in reversed(extra_template_folders()))

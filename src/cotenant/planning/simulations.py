@@ -36,9 +36,9 @@ class Sources(NamedTuple):
 
 
 def plan_sweep(request: SweepRequest, sources: Sources) -> tuple[Simulation, Sweep]:
-    """Read and validate all input, and return the simulation, not yet run, with its sweep.
+    """Read and validate a sweep DAG's input, and return the simulation with its grid of cases.
 
-    A cluster's objects are reduced to the fields that are safe to store.
+    No case is run yet. A cluster's objects are reduced to the fields that are safe to store.
     """
     params, modes = request.params, _measured_modes(request.options.mode)
     if params.study and not modes:
@@ -58,9 +58,9 @@ def plan_sweep(request: SweepRequest, sources: Sources) -> tuple[Simulation, Swe
 
 
 def with_stranded(simulation: Simulation) -> Simulation:
-    """Add the cluster's current stranded capacity to a placement on a user's own cluster.
+    """Add an analysis of the idle GPUs that pods cannot use to a placement simulation.
 
-    Any other simulation is returned unchanged.
+    That needs a snapshot of the user's own cluster. Any other simulation is returned unchanged.
     """
     if simulation.kind != "place" or simulation.stranded:
         return simulation
@@ -90,7 +90,7 @@ def sweep_of(planned: Simulation) -> Sweep:
 
 
 def _measured_modes(modes: Sequence[str]) -> list[str]:
-    """Return the modes that need a measured behaviour, which is all but the ideal one."""
+    """Return all the modes but `ideal`, in which sharing is free and needs no measurement."""
     return [mode for mode in modes if mode != IDEAL_MODE]
 
 
@@ -167,7 +167,7 @@ def case_records(simulation: Simulation) -> list[Row]:
 
 
 def _device_kind(settings: Mapping[str, Any], behaviours: Sequence[Behaviour]) -> str:
-    """Return the device kind of the measurements behind a case: `cpu` if any of them is."""
+    """Return "cpu" if any measurement behind a simulated case ran on CPU cores, or else "gpu"."""
     if stated := settings.get("device_kind"):
         return str(stated)
     if (mode := canonical(settings.get("mode"))) == IDEAL_MODE:

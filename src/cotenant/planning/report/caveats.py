@@ -32,7 +32,7 @@ def simulation_caveats(
 
 
 def measurement_caveats(rows: Sequence[AnyRow]) -> list[Caveat]:
-    """Return the caveats of the measurements behind simulated rows: CPU cores and imports."""
+    """Return caveats if simulated rows rest on CPU measurements or on imported results."""
     caveats = []
     kinds = {row["device_kind"] for row in rows}
     if "cpu" in kinds:

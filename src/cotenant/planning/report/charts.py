@@ -47,7 +47,7 @@ def _series_colours(names: Sequence[str]) -> dict[str, str]:
 def _curve_chart(
     points: Sequence[AnyRow], field: str, title: str, policies: Sequence[str]
 ) -> Markup | None:
-    """Draw one metric of a placement against the demand that has arrived, for each policy."""
+    """Draw a placement metric against the GPU demand submitted so far, a line for each policy."""
     rows = [
         {"series": each["policy"], "x": each["arrived_pct"], "y": each[field]} for each in points
     ]
@@ -61,7 +61,7 @@ def _curve_chart(
 
 
 def _cause_chart(rows: Sequence[AnyRow]) -> Markup | None:
-    """Draw each policy's fragmented capacity at 100% of demand, stacked by cause."""
+    """Draw each policy's fragmented GPU capacity, by cause, when demand equals the capacity."""
     causes = list(dict.fromkeys(row["cause"] for row in rows))
     # Use the palette backwards, since the policies in the next chart have its first colours.
     colour = _series(causes, list(reversed(PALETTE))) | {"field": "cause"}
@@ -144,7 +144,7 @@ def _draw(title: str, rows: Sequence[AnyRow], spec: Spec) -> Markup | None:
 
 
 def _series(names: Sequence[str], styles: Sequence[str], title: str | None = None) -> Spec:
-    """Return a channel that gives each series the colour or shape at its index in `styles`."""
+    """Return a Vega-Lite channel that maps each series name to its colour or shape in `styles`."""
     return {
         "field": "series",
         "type": "nominal",
@@ -166,7 +166,7 @@ def spread(items: Sequence[_T], most: int) -> list[_T]:
 
 
 class CaseRow(TypedDict):
-    """One case of any simulation, as in `results.simulation_cases`."""
+    """The settings and results of one simulated case, as in `results.simulation_cases`."""
 
     case_number: int
     device_kind: str
@@ -177,7 +177,10 @@ class CaseRow(TypedDict):
 
 
 def mean_rows(outcomes: Sequence[CaseRow]) -> list[dict[str, Any]]:
-    """Return a row for each pod list, mode and policy, with the columns of `plan place`."""
+    """Average a placement's repeats into one row for each pod list, mode and policy.
+
+    Each metric has its mean and standard deviation, in the columns that `plan place` prints.
+    """
     kinds = {each["settings"]["mode"]: each["device_kind"] for each in outcomes}
     rows = []
     for summary in summarise(Outcome(each["settings"], each["figures"]) for each in outcomes):
@@ -229,7 +232,7 @@ def _charts(summaries: Sequence[Summary], policies: list[str]) -> list[object]:
 
 
 def _by_cause(point: AnyRow) -> dict[str, float]:
-    """Return the `fragmentation_<cause>_pct` values of a curve's point, by the cause in words."""
+    """Return the fragmented percentage of GPU capacity by cause, at one point of a curve."""
     words = {name: name.split("_") for name in point}
     return {
         " ".join(parts[1:-1]): point[name]
@@ -239,7 +242,7 @@ def _by_cause(point: AnyRow) -> dict[str, float]:
 
 
 class _Case(TypedDict):
-    """A case whose wait and cost are known. Its settings are further columns."""
+    """A queueing simulation's case with its mean wait and cloud cost, plus its settings."""
 
     case_number: int
     # In hours, and in GPU-hours an hour.
@@ -250,7 +253,11 @@ class _Case(TypedDict):
 
 
 def bursting_parts(rows: Sequence[AnyRow], settings: Sequence[str]) -> dict[str, Any]:
-    """Return the values for `burst.html`, with a panel for each combination of conditions."""
+    """Return the values for `burst.html`, the page that compares queueing policies.
+
+    It has a panel for each combination of the settings that an operator cannot choose, such as the
+    workload and the cluster.
+    """
     cases = [_with_all_trials(row) for row in cast(Sequence[_Case], rows)]
     axes = varying(cases, settings)
     choices = [name for name in axes if name in _CHOICES]
@@ -273,10 +280,10 @@ def bursting_parts(rows: Sequence[AnyRow], settings: Sequence[str]) -> dict[str,
 
 
 def _with_all_trials(row: _Case) -> _Case:
-    """Return a case with the cost of all its cloud trials included.
+    """Return a queueing case with its mean cloud cost raised to include all trial runs.
 
-    Starburst's cost leaves out the trials of jobs that end in the cloud, which would favour the
-    policies that try the cloud first.
+    Some policies first try a job in the cloud for a while. The cost as Starburst defines it leaves
+    out the trials of jobs that end in the cloud, which would favour those policies.
     """
     if not (row.get("uncharged_trial_cost") and row["avg_cloud_cost"]):
         return row
@@ -295,7 +302,10 @@ def unbeaten(rows: Sequence[_Case]) -> list[_Case]:
 
 
 def _panel(rows: list[_Case], series: str, names: list[str], has_choices: bool) -> dict[str, Any]:
-    """Return the chart of cases with equal conditions, and the best if their choices differ."""
+    """Return the cost-against-wait chart of queueing cases with the same workload and cluster.
+
+    If their policy settings differ (`has_choices`), the Pareto-optimal cases are listed too.
+    """
     best = unbeaten(rows) if has_choices else []
     best_numbers = {row["case_number"] for row in best}
     beaten = [row for row in rows if row["case_number"] not in best_numbers]

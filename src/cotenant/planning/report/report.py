@@ -112,7 +112,7 @@ class SimulationReport(Report):
         return _with_same_columns(rows)
 
     def as_data(self) -> dict[str, Any]:
-        """Return all but the curves, which may be a hundred times as large as the rest."""
+        """Return the report as plain data, without the curves, which may be 100 times as large."""
         tables = {
             name: self.table(name) for name in TABLES if name not in ("curves", "stranded_nodes")
         }
@@ -129,7 +129,7 @@ class SimulationReport(Report):
 
     @cached_property
     def results(self) -> list[Row]:
-        """The cases, or for a placement their means, since its cases are repeats."""
+        """The main table: a row for each case, or for a placement the means over its repeats."""
         if self.subject["kind"] == "place":
             return mean_rows(self.outcomes)
         return self.cases
@@ -210,7 +210,7 @@ def _labels(outcome: CaseRow) -> Row:
 
 
 def _run_summary(run_id: object, stored: Row) -> Row:
-    """Return the summary of a run. Only its id is known if `stored` is empty."""
+    """Return a run's main columns from its `stored` row. If that is empty, only the id is set."""
     return {name: stored.get(name) for name in _RUN_COLUMNS} | {"run_id": run_id}
 
 

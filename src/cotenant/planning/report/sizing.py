@@ -45,7 +45,10 @@ def print_fleet(outcomes: Sequence[Outcome], form: Format) -> None:
 
 
 def _demand(group: GroupRow) -> str:
-    """Describe a group's demand, including the values that were taken from the measurements."""
+    """Describe a group of models in one line: their number, load, token lengths and SLO.
+
+    Values that the user left out, and that were taken from the measurements, are included.
+    """
     unit = "in flight" if group["burstiness"] is None else "requests/s"
     parts = [
         f"{group['models']} x {group['model'] or 'a model'}",
@@ -131,7 +134,7 @@ def _recommendation(best: FleetRow, rows: Sequence[FleetRow]) -> str:
 
 
 def _count_safety(row: FleetRow) -> list[str]:
-    """Say how safe a fleet's count of devices is, for the terminal and the page."""
+    """Say with what confidence or margin a fleet's count of devices meets the SLO."""
     if (likely := row.get("gpus_likely")) is None:
         return [
             "An earlier version stored this plan. Its counts are the likeliest ones and have no "
@@ -167,7 +170,10 @@ def _notes(rows: Sequence[FleetRow]) -> Iterator[str]:
 
 
 def fleet_parts(rows: Sequence[AnyRow]) -> dict[str, Any]:
-    """Return the values for `size.html`. A plan of an earlier version lacks some columns."""
+    """Return the charts and recommended fleets for `size.html`, the page of `plan size`.
+
+    Rows that an earlier version stored may lack some columns.
+    """
     cases = cast(Sequence[FleetRow], rows)
     colours = mode_colours(row["mode"] for row in cases)
     sized = [row for row in cases if row.get("gpus") is not None]

@@ -53,7 +53,10 @@ def print_stranded(answer: Stranded) -> None:
 
 
 def print_before_results(answer: Stranded, form: Format) -> None:
-    """Print the analysis ahead of a placement's results. CSV and JSON get a summary on stderr."""
+    """Print a cluster's stranded GPU capacity ahead of a placement simulation's results.
+
+    With CSV or JSON output, only a summary is printed, to standard error.
+    """
     if form is Format.TABLE:
         print_stranded(answer)
         print()

@@ -68,7 +68,7 @@ class LoadPoint(NamedTuple):
 
     @property
     def holds(self) -> bool:
-        """Whether the load met the SLO, in a point long enough to rule out a growing queue."""
+        """Whether the load met the SLO, and ran long enough to rule out a growing queue."""
         return bool(self.judged.met) and (self.values["slo_ratio"] or 0) <= 1
 
 
@@ -87,28 +87,30 @@ class LatencyCurve:
 
     @property
     def has_limit(self) -> bool:
-        """Whether the curve ends at a load that failed."""
+        """Whether the curve ends at a load that missed the SLO, or ran too briefly to prove it."""
         return not self.load_points[-1].holds
 
     @property
     def highest_pass(self) -> float:
-        """The highest measured load that held, or 0 if none did.
+        """The highest measured load per tenant that met the SLO, or 0 if none did.
 
-        It is the `highest_load_met` of the view `capacities`, per tenant, with two differences: a
-        point must also be long enough for its latency, and its throughput may be excluded.
+        It differs in two ways from `highest_load_met` in the view `capacities`. The load must have
+        been measured long enough to rule out a growing queue, and it counts even if the audit has
+        excluded its throughput.
         """
         return max((point.load for point in self.load_points if point.holds), default=0)
 
     @property
     def is_coarse(self) -> bool:
-        """Whether the last pass and the first miss are too far apart to interpolate."""
+        """Whether the loads just within and just past the SLO are too far apart to interpolate."""
         return self.has_limit and self.load_points[-1].load > _WIDEST_STEP * self.highest_pass
 
     @property
     def interpolated_limit(self) -> float:
-        """The load at which a straight line from the last pass to the first miss reaches the SLO.
+        """The load at which latency reaches the SLO's limit, by linear interpolation.
 
-        Where no such line can be drawn, it is `highest_pass`.
+        The line runs from the last load that met the SLO to the first that missed it. Where no such
+        line can be drawn, the result is `highest_pass`.
         """
         if not self.has_limit or self.is_coarse:
             return self.highest_pass
@@ -137,14 +139,17 @@ class LatencyCurve:
 
 
 def latency_curve_of(run: RunFacts, goal: Goal, readings: Readings) -> LatencyCurve:
-    """Build a run's latency curve. `count_loads` decides which loads count, as in the standings."""
+    """Build a run's curve of latency against load per tenant, up to its first miss of the SLO.
+
+    Where passes and misses alternate, `count_loads` decides which count, as in a study's ranking.
+    """
     curve, tenants, load_points = LatencyCurve(), run.tenants or 1, {}
     for load, points in readings.levels(run).items():
         judged = _judge(points, goal, readings)
         if judged.met is None:
             curve.unknowns.append(judged.reason)
             continue
-        # A closed loop that does not divide evenly proves only its least loaded tenant's part.
+        # If the concurrency does not divide evenly, only the least loaded tenant's load is proven.
         tenant_load = load / tenants if points[0].get("concurrency") is None else load // tenants
         load_points[load] = LoadPoint(tenant_load, judged, _values(points, goal, readings))
     counted = count_loads({load: point.judged.met for load, point in load_points.items()})
@@ -160,7 +165,10 @@ def latency_curve_of(run: RunFacts, goal: Goal, readings: Readings) -> LatencyCu
 
 
 def _judge(points: Sequence[PointFacts], goal: Goal, readings: Readings) -> Attainment:
-    """Judge one load. If only the median ITL is known, accept it when it is far below the limit."""
+    """Judge whether one load met the SLO.
+
+    If only the median ITL is known, it is accepted when it is at most half of the limit.
+    """
     judged = attainment(points, goal, readings)
     medians = [point.get("itl_p50_ms") for point in points]
     has_tail = any(p.latencies or p.get("itl_p99_ms") or p.get("worst_itl_p99_ms") for p in points)
@@ -198,7 +206,7 @@ def _values(
     tenants = [
         (p, tenant) for p in points for tenant in p.latencies.values() if len(tenant.ttft_ms)
     ]
-    # An excluded latency must not place the limit, though it may still show a growing queue.
+    # An excluded latency must not set the capacity, though it may still show a growing queue.
     if not tenants or readings.flags(points, "ttft_p50_ms") - {"errors"}:
         stated = _mean(points, "worst_ttft_p99_ms")
         is_unsteady = (stated or 0) > min(map(_longest_provable_ms, points))
@@ -214,7 +222,7 @@ def _values(
 
 
 def _request_rate(points: Sequence[PointFacts], readings: Readings) -> float | None:
-    """Return the requests that the whole device finished each second, at its slowest point."""
+    """Return the requests that the device finished per second, in the slowest of these points."""
     figure = "tokens_per_s_summed"
     columns = [[p.get(name) for name in (figure, "requests", "output_tokens")] for p in points]
     if readings.flags(points, figure) or not all(map(all, columns)):
@@ -223,14 +231,18 @@ def _request_rate(points: Sequence[PointFacts], readings: Readings) -> float | N
 
 
 def _longest_provable_ms(point: PointFacts) -> float:
-    """Return the longest TTFT that this point can tell apart from a growing queue."""
+    """Return the highest TTFT, in ms, that a point of this length can show to be steady.
+
+    In an open loop, a wait above a tenth of the window may be a queue that was still growing. A
+    closed loop has no such limit.
+    """
     if point.get("concurrency") is None and point.get("window_s"):
         return float(1000 * point.get("window_s") / POINT_LENGTHS_PER_WAIT)
     return math.inf
 
 
 def _slo_ratio(point: PointFacts, tenant: Latencies, goal: Goal) -> float:
-    """Return a tenant's latency over its limit, at the SLO's percentile. Above 1 is a miss."""
+    """Return a tenant's latency at the SLO's percentile, divided by the limit. Above 1 misses."""
     longest_ms = min(goal.slo_ttft_ms or math.inf, _longest_provable_ms(point))
     failed = np.isinf(tenant.ttft_ms)
     ttft, itl = (np.where(failed, 0, each) for each in tenant)
@@ -239,7 +251,7 @@ def _slo_ratio(point: PointFacts, tenant: Latencies, goal: Goal) -> float:
 
 
 def _tail(values: NDArray[np.float64], goal: Goal) -> float:
-    """Return the smallest value that the SLO's percentage of the requests do not exceed."""
+    """Return the values' percentile that the SLO names, such as the p99, by nearest rank."""
     needed = math.ceil(len(values) * goal.slo_percentile / 100 - 1e-9)
     return float(np.sort(np.nan_to_num(values, nan=math.inf, posinf=math.inf))[needed - 1])
 
@@ -299,16 +311,19 @@ class RoundCurves:
 
     @property
     def has_limit(self) -> bool:
-        """Whether any round found a load that failed."""
+        """Whether any round reached a load at which it could not be shown to meet the SLO."""
         return any(curve.has_limit for curve in self.curves)
 
     @property
     def failed(self) -> list[LatencyCurve]:
-        """The curves in which no load held."""
+        """The curves of the rounds that met the SLO at no load."""
         return [curve for curve in self.curves if not curve.interpolated_limit]
 
     def capacity(self) -> Range:
-        """Return the load that one replica can take. Every round must have a load that held."""
+        """Return the mean load that one replica can take within the SLO, with its range.
+
+        Every round must have met the SLO at some load.
+        """
         limits = [curve.interpolated_limit for curve in self.curves]
         if not self.has_limit:
             capacity = Range(min(limits), min(limits) if len(limits) > 1 else None)
@@ -321,10 +336,11 @@ class RoundCurves:
         return Range(*(each and (math.floor(each + 1e-9) or None) for each in capacity))
 
     def _widened(self, capacity: Range) -> Range:
-        """Stretch a capacity's range down to the measured passes, and end it by the first miss.
+        """Fit the range of an interpolated capacity to the loads that were really measured.
 
-        All rounds share the error of interpolating between two loads, so their spread cannot show
-        it.
+        It reaches down at least to the rounds' mean highest pass of the SLO, and up at most to the
+        highest load of any curve. All rounds share the error of interpolating between two loads, so
+        their spread cannot show it.
         """
         proven = geometric_mean(curve.highest_pass for curve in self.curves)
         ends = [curve.load_points[-1].load for curve in self.curves]
@@ -334,9 +350,9 @@ class RoundCurves:
         return Range(value, min(capacity.low or proven, proven, value), high)
 
     def _within_limits(self, load: float) -> float:
-        """Lower a mean capacity until the mean latency there is within the SLO.
+        """Lower `load` until the rounds' mean latency at that load is within the SLO.
 
-        One round's steep rise can put the mean latency past the limit at the mean capacity.
+        At the mean of the rounds' capacities, one round's steep rise can put it past the limit.
         """
         least = min(curve.interpolated_limit for curve in self.curves)
         while load > least and (self.at(load, "slo_ratio").value or 0) > 1:
@@ -349,9 +365,10 @@ class RoundCurves:
 
 
 class SafeLoad(NamedTuple):
-    """The load that is safe for one replica, with its confidence or its margin.
+    """The load at which one replica can be relied on to meet the SLO.
 
-    If it has neither, the load is a published result that is taken as it stands.
+    Several rounds give it a statistical confidence, and one round a fixed safety margin. If it has
+    neither, the load is a published result that is taken as it stands.
     """
 
     load: float
@@ -362,7 +379,10 @@ class SafeLoad(NamedTuple):
 
 
 def safe_load(rounds: RoundCurves, is_measured: bool) -> SafeLoad:
-    """Return the highest load that the rounds show to be safe. Needs a pass in every round."""
+    """Return the highest load at which a newly deployed replica should meet the SLO.
+
+    Every round must have met the SLO at some load.
+    """
     curves = rounds.curves
     proven = min(curve.highest_pass for curve in curves)
     held = (point for curve in curves for point in curve.load_points if point.holds)
@@ -374,9 +394,9 @@ def safe_load(rounds: RoundCurves, is_measured: bool) -> SafeLoad:
 
 
 def _with_margin(rounds: RoundCurves) -> SafeLoad:
-    """Return the safe load from one round, allowing for a deployment that is `_SLOWER`.
+    """Return a replica's safe load from a single round, allowing for servers 50% slower.
 
-    Such a deployment has longer latencies, and the same request rate loads it more.
+    Such servers have longer latencies, and the same request rate loads them more.
     """
     [curve] = rounds.curves
     found = _highest(
@@ -388,7 +408,11 @@ def _with_margin(rounds: RoundCurves) -> SafeLoad:
 
 
 def _with_confidence(rounds: RoundCurves, proven: float) -> SafeLoad:
-    """Return the safe load from several rounds, by prediction bounds on capacity and latency."""
+    """Return the load at which a new replica meets the SLO with 95% confidence.
+
+    It uses prediction bounds on the rounds' capacities and latencies. It never exceeds `proven`,
+    the lowest of the rounds' highest passing loads.
+    """
     highest = min(proven, rounds.capacity().low or proven)
     if rounds.has_limit and not rounds.is_closed:
         capacities = [curve.interpolated_limit for curve in rounds.curves]
@@ -414,7 +438,11 @@ def _highest(rounds: RoundCurves, ceiling: float, is_safe: Callable[[float], boo
 
 
 def _slo_ratio_at(curve: LatencyCurve, load: float) -> float:
-    """Return the latency over its limit, or the next measured load's where no line can be drawn."""
+    """Return the latency at a load divided by the SLO's limit, so that above 1 is a miss.
+
+    Where it cannot be interpolated, the next higher measured load stands in if that met the SLO.
+    Otherwise the result is a huge number.
+    """
     if (ratio := curve.at(load, "slo_ratio")) is None:
         above = curve.at_or_above(load)
         ratio = above.values["slo_ratio"] if above and above.holds else None

@@ -1,4 +1,4 @@
-"""Match the sharing configurations that studies have measured with the work that is demanded.
+"""Find the measured sharing configurations that cover the models and requests to size for.
 
 Where a measurement is missing, `gap_run` gives the command that would make it.
 """
@@ -49,7 +49,7 @@ class MeasurementSource(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Measurement:
-    """One study's runs of one sharing configuration, with the work that they served."""
+    """One study's runs of one sharing configuration, with the model and requests they served."""
 
     arm: Arm
     readings: Readings
@@ -58,11 +58,14 @@ class Measurement:
 
     @property
     def runs(self) -> Sequence[RunFacts]:
-        """The runs that a plan may rest on."""
+        """The runs that succeeded, which are the only ones that sizing may use."""
         return succeeded(self.arm).runs
 
     def covers(self, work: Work) -> bool:
-        """Tell whether this measured the given work. An unstated model or length matches any."""
+        """Tell whether these runs used the given model, token lengths and arrival pattern.
+
+        A model or length that the runs do not state matches any.
+        """
         pairs = zip(self.work[:3], work[:3], strict=True)
         return self.work.burstiness == work.burstiness and all(
             measured in (None, wanted) for measured, wanted in pairs
@@ -187,7 +190,10 @@ def _complete_work(wanted: Work, configs: Sequence[SharingConfig]) -> Work:
 
 
 def _require_one_kind_of_request(configs: Sequence[SharingConfig], works: Sequence[Work]) -> None:
-    """Refuse imported runs of several datasets or endpoints, since the easiest one would win."""
+    """Refuse imported runs that mix datasets or API endpoints.
+
+    Otherwise the configuration that was measured with the easiest requests would win.
+    """
     runs = [
         each.arm.runs[0] for config in configs for each in config.measurements if each.work in works
     ]
@@ -200,7 +206,7 @@ def _require_one_kind_of_request(configs: Sequence[SharingConfig], works: Sequen
 
 
 def _deployment(run: RunFacts) -> dict[str, Any]:
-    """Return the settings that identify a run's configuration, leaving out its work."""
+    """Return the settings with which a run's servers were deployed, less model and requests."""
     settings = run.settings
     if run.origin != "measured":
         known = {name: settings[name] for name in _IMPORTED if settings.get(name) not in (None, "")}
@@ -232,7 +238,7 @@ def _work(run: RunFacts) -> Work:
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Models that may share devices, because they have the same work and the same SLO."""
+    """Models that may share devices, since they have the same weights, requests and SLO."""
 
     work: Work
     goal: Goal
@@ -264,7 +270,10 @@ class Group:
         return float((np.ceil(loads) if self.work.is_closed else loads).max())
 
     def headroom_pct(self, capacity: float, replicas: int) -> float:
-        """Return the percentage by which all traffic may grow before `replicas` are too few."""
+        """Return the percentage by which all traffic may grow before `replicas` are too few.
+
+        `capacity` is the load that one replica can take.
+        """
         low, high = 0.0, replicas * capacity / self.total_load
         for _ in range(50):
             middle = (low + high) / 2
@@ -277,7 +286,7 @@ class Group:
 
 
 def group_demands(demands: Sequence[Demand], configs: Sequence[SharingConfig]) -> list[Group]:
-    """Group the demands that have the same work and the same SLO."""
+    """Group the demands that have the same model, token lengths, arrival pattern and SLO."""
     works = {work: _complete_work(work, configs) for work in {each.work for each in demands}}
     members = defaultdict(list)
     for demand in demands:
@@ -298,8 +307,9 @@ def gap_run(
 ) -> str:
     """Return the arguments of the `cotenant` command that would measure a configuration.
 
-    The run measures `loads` on each tenant, or without them searches for the limit from `start`. An
-    imported configuration cannot be run here, so it gets a description instead.
+    The run measures `loads` on each tenant. With no `loads`, it searches upward from the load
+    `start` for the highest that meets the SLO. An imported configuration cannot be run here, so it
+    gets a description instead.
     """
     start = start or min(group.highest_load, 8 if group.work.is_closed else 1)
     if config and config.example.origin != "measured":
@@ -329,7 +339,10 @@ def run_words(params: Mapping[str, Any]) -> str:
 
 
 def _load(group: Group, tenants: int, loads: Sequence[float], start: float) -> dict[str, Any]:
-    """Return the params that put these loads on each tenant, or that search from `start`."""
+    """Return the study params that put `loads` on each tenant.
+
+    With no `loads`, the params search for the highest load within the SLO, beginning at `start`.
+    """
     if group.work.is_closed:
         levels = loads or [1, *(start * factor for factor in (1, 2, 4, 8))]
         in_flight = (min(math.ceil(each), _MOST_IN_FLIGHT // tenants) * tenants for each in levels)

@@ -50,7 +50,7 @@ class Work(NamedTuple):
 
 
 class Demand(Model):
-    """`count` models, each with servers and traffic of its own."""
+    """The traffic and SLO to size for: `count` models, each with servers and a load of its own."""
 
     name: str = Field(default="", max_length=200)
     model: str = Field(default="", max_length=200)
@@ -90,7 +90,7 @@ class Demand(Model):
 
 
 def read_demands(file: InputFile, defaults: Mapping[str, Any]) -> tuple[list[Demand], list[str]]:
-    """Return the table's demands and the headings that were ignored.
+    """Read a table of models with their traffic and SLOs. Return its rows and unused headings.
 
     `defaults` stand in for the cells that are blank or absent.
     """
@@ -113,7 +113,10 @@ def read_demands(file: InputFile, defaults: Mapping[str, Any]) -> tuple[list[Dem
 
 
 def _demand(table: Table, row: int, cells: dict[str, Any], defaults: Mapping[str, Any]) -> Demand:
-    """Return one row's demand. A row that has a load takes neither default for a load."""
+    """Return the demand in one table row, with its blank cells filled from `defaults`.
+
+    A row that gives a rate or a concurrency takes the default for neither.
+    """
     blank = (name for name, cell in cells.items() if cell == "" or str(cell) == "nan")
     stated = {name: cells[name] for name in cells.keys() - blank}
     has_load = "rate" in stated or "concurrency" in stated

@@ -34,7 +34,7 @@ _FINER_LOADS = 6
 
 
 class SizeReason(ReasonCode):
-    """Why a group has its verdict under a configuration."""
+    """Why a group of models fits under a sharing configuration, or is risky or has no count."""
 
     FITS = "a replica takes {capacity} within the SLO{allowance}, and the busiest gets {busiest}"
     OVERRULES_OLDER = "{why}, which overrules an older study"
@@ -94,7 +94,10 @@ class SizeReason(ReasonCode):
 
 @dataclass(frozen=True)
 class Part:
-    """The part of a fleet that serves one group of models under one sharing configuration."""
+    """The devices that one group of models needs under one sharing configuration.
+
+    If they cannot be counted, it holds the reason and the runs that would tell.
+    """
 
     group: Group
     config: SharingConfig
@@ -123,7 +126,11 @@ class Part:
 
 
 def size_part(group: Group, config: SharingConfig, min_tau_minutes: float) -> Part:
-    """Size a group from the newest measurement that gives an answer. Studies are never pooled."""
+    """Count the devices that a group of models needs under one sharing configuration.
+
+    The newest study that gives an answer is used, unless a still newer one missed the SLO within
+    that capacity. Studies are never pooled.
+    """
     parts: list[Part] = []
     for measurement in config.measurements:
         if measurement.covers(group.work):
@@ -142,7 +149,7 @@ def size_part(group: Group, config: SharingConfig, min_tau_minutes: float) -> Pa
 
 
 def _other_work(group: Group, config: SharingConfig) -> Reason:
-    """Say how the group's work differs from all that was measured with this configuration."""
+    """Say why no measurement applies: it has another model, token lengths or arrival pattern."""
     wanted = group.work
     works = [each.work for each in config.measurements if each.work.model in (None, wanted.model)]
     if not works:
@@ -161,7 +168,10 @@ def _other_work(group: Group, config: SharingConfig) -> Reason:
 
 
 def _only_closed_loop(group: Group, config: SharingConfig) -> Reason:
-    """Say that only a closed loop was measured, and what its request rate would imply."""
+    """Say that a request rate is wanted, but only fixed concurrency was measured.
+
+    Where it can, the reason adds the count of devices that the rate served there would imply.
+    """
     for each in config.measurements:
         if not each.covers(group.work._replace(burstiness=None)):
             continue
@@ -185,7 +195,7 @@ def _only_closed_loop(group: Group, config: SharingConfig) -> Reason:
 
 
 class _Sizer:
-    """Sizes one group from the rounds of one measurement."""
+    """Counts the devices that one group of models needs, from one study of one configuration."""
 
     def __init__(self, group: Group, config: SharingConfig, measurement: Measurement) -> None:
         self.group, self.config, self.measurement = group, config, measurement
@@ -223,12 +233,15 @@ class _Sizer:
         return replace(unsized, devices_at_most=self._devices(safe.load) if is_safe else None)
 
     def _unsized(self, verdict: FitVerdict, reason: Reason, start: float = 0) -> Part:
-        """Return a part with no count, and a run that would search for the limit from `start`."""
+        """Return a result with no count of devices, and a suggested run that would give one.
+
+        That run searches for the highest load within the SLO, beginning at `start`.
+        """
         gap = gap_run(self.group, self.config, start=start)
         return Part(self.group, self.config, verdict, reason, self.measurement, gap_runs=[gap])
 
     def _without_a_pass(self) -> Part:
-        """Return the part for a measurement in which some round passed at no load."""
+        """Return the result, with no count of devices, when some round met the SLO at no load."""
         failed, rounds = self.rounds.failed, len(self.rounds.curves)
         point = failed[0].load_points[0]
         reason = SizeReason.LOWEST_LOAD_FAILED.of(
@@ -247,7 +260,10 @@ class _Sizer:
         return math.ceil(self.group.replicas(capacity) / self.config.tenants)
 
     def _sized(self, capacity: Range, likely: float, safe: SafeLoad) -> Part:
-        """Return a part that fits. `likely` is the mean capacity of one replica."""
+        """Return the devices, headroom, power and caveats of a group that can meet its SLO.
+
+        The count rests on the `safe` load per replica. `likely` is a replica's mean capacity.
+        """
         group, rounds = self.group, self.rounds
         devices, busiest = self._devices(safe.load), group.busiest_replica(safe.load)
         places, has_interval = devices * self.config.tenants, len(rounds.curves) > 1
@@ -299,7 +315,10 @@ class _Sizer:
         return cast(Predictions, columns)
 
     def _add_light_load(self, part: Part, load: float) -> None:
-        """Note that a load below those measured meets the SLO, but has no predicted metrics."""
+        """Add a caveat and a suggested run for a planned load below all those measured.
+
+        Such a load meets the SLO, but its latency and energy are not extrapolated.
+        """
         part.caveats.append(
             f"its mean load, {self.in_words(load)} for each tenant, is below those measured: the "
             "SLO holds, but energy and latency are not extrapolated"
@@ -308,7 +327,10 @@ class _Sizer:
         part.gap_runs.append(gap_run(self.group, self.config, [load, *measured]))
 
     def _allowance(self, safe: SafeLoad) -> str:
-        """Return the clause that gives the safe load with its confidence or margin, if any."""
+        """Return a clause such as ", or 3 requests/s with 95% confidence" for the safe load.
+
+        It is empty if the load has neither a confidence nor a margin, or is not known to be safe.
+        """
         if safe.is_near_limit or not (safe.confidence_pct or safe.margin_pct):
             return ""
         if safe.confidence_pct:
@@ -346,7 +368,7 @@ class _Sizer:
         yield from self.measurement.source.caveats
 
     def _loads_set_aside(self) -> Iterator[str]:
-        """Yield a caveat for each miss or pass that `count_loads` does not count."""
+        """Yield a caveat for each load whose SLO verdict is overruled by other loads."""
         for curve in self.rounds.curves:
             if curve.outweighed:
                 yield (
@@ -360,7 +382,10 @@ class _Sizer:
                 )
 
     def _with_risk(self, part: Part, safe: SafeLoad, min_tau_minutes: float) -> Part:
-        """Mark a part as risky if its passes are too weak to rely on."""
+        """Mark a count of devices as risky if the runs are too weak to show that it meets the SLO.
+
+        It is also risky if TTFT misses are predicted less than `min_tau_minutes` apart.
+        """
         load = part.predicted["load_per_replica"]
         tau, risk = self._tau_risk(load, min_tau_minutes)
         part = replace(part, tau_minutes=tau)
@@ -369,7 +394,7 @@ class _Sizer:
         return replace(part, verdict="risky", reason=risk, safe=None) if risk else part
 
     def _why_unsafe(self, safe: SafeLoad, load: float) -> Reason | None:
-        """Say why the passes do not show that a new deployment would meet the SLO at this load."""
+        """Say why the runs do not show that a new deployment meets the SLO at `load`, or None."""
         curves, percentile = self.rounds.curves, self.group.goal.slo_percentile
         if safe.is_near_limit:
             wanted = f"a margin of {safe.margin_pct:g}% over one round" if safe.margin_pct else ""
@@ -399,9 +424,10 @@ class _Sizer:
         return None
 
     def _tau_risk(self, load: float, min_tau_minutes: float) -> tuple[float | None, Reason | None]:
-        """Return the stated minutes between TTFT misses at this load, and why that is too few.
+        """Return the minutes between TTFT misses that the source predicts, and any risk in that.
 
-        Either is None if there is nothing to say.
+        The risk is a reason, given if misses at this load come less than `min_tau_minutes` apart or
+        were predicted for a looser limit. Either value is None if it does not apply.
         """
         load_points = filter(None, (curve.at_or_above(load) for curve in self.rounds.curves))
         stated = [(tau, point) for point in load_points if (tau := point.values["tau_minutes"])]
@@ -417,9 +443,10 @@ class _Sizer:
 
 
 def _frequent_misses(tau_minutes: float, run_s: float | None, min_tau_minutes: float) -> Reason:
-    """Say how often a miss is predicted, and how likely a run of `run_s` was to see none.
+    """Say how often an SLO miss is predicted, and how likely a run was to see none by chance.
 
-    Misses are assumed to come at random, `tau_minutes` apart on average.
+    The run lasted `run_s` seconds. Misses are assumed to come at random, `tau_minutes` apart on
+    average.
     """
     frequent = SizeReason.FREQUENT_MISSES.of(
         tau_minutes=tau_minutes, per_day=24 * 60 / tau_minutes, min_tau_minutes=min_tau_minutes

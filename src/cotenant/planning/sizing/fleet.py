@@ -47,7 +47,7 @@ class Prices:
             self._named[name] = _amount(amount)
 
     def check(self, devices: Collection[str]) -> None:
-        """Raise InputError if a price fits several of these devices, or a named one fits none."""
+        """Raise InputError if a price matches several device types, or a name matches none."""
         listed = "; ".join(sorted(devices))
         for name in self._named:
             priced = [device for device in devices if self._name_for(device) == name]
@@ -60,14 +60,20 @@ class Prices:
                 raise InputError(f"--price-per-hour: no device is {name!r:.80}. They are: {listed}")
 
     def of(self, config: SharingConfig) -> float | None:
-        """Return a configuration's hourly price. If none was given at all, use that of its run."""
+        """Return the hourly price of a configuration's device, or None if it has none.
+
+        If the user gave no prices at all, the price stored with the measured run is used.
+        """
         if not self._named:
             return config.example.settings.get("price_per_hour") or None
         name = self._name_for(config.device)
         return None if name is None else self._named[name]
 
     def _name_for(self, device: str) -> str | None:
-        """Return the longest priced name in a device's name, by whole words: an A10 is no A100."""
+        """Return the longest NAME of the NAME=PRICE options that occurs in a device's name.
+
+        Only whole words match, so that A10 does not match an A100.
+        """
         names = (
             name for name in self._named if f"_{name}_" in f"_{column_key(device)}_" or not name
         )
@@ -103,8 +109,8 @@ def size_fleet(
 ) -> list[Outcome]:
     """Size a fleet for the demands under each configuration, and mark the ones to choose.
 
-    `sources` has the newest first. A fleet is risky if misses are predicted less than
-    `min_tau_minutes` apart. `command` begins each suggested run.
+    `sources` are the measurements, the newest first. A fleet is risky if TTFT misses are predicted
+    less than `min_tau_minutes` apart. `command` is the program name in suggested command lines.
     """
     by_config = size_parts(demands, sources, min_tau_minutes, command)
     prices.check({parts[0].config.device for parts in by_config})
@@ -119,7 +125,10 @@ def size_parts(
     min_tau_minutes: float = DEFAULT_MIN_TAU_MINUTES,
     command: str = "cotenant",
 ) -> list[list[Part]]:
-    """Return, for each relevant configuration, its part for each group of the demands."""
+    """Count the devices for each group of like models, under each measured configuration.
+
+    The result has a list for each configuration, with an item for each group.
+    """
     configs = find_configs(sources)
     groups = group_demands(demands, configs)
     if len(groups) > MAX_GROUPS:
@@ -134,8 +143,9 @@ def _relevant(
 ) -> list[SharingConfig]:
     """Return the configurations that were measured with any of the demanded models.
 
-    One that was measured only in the other kind of loop is kept only if no configuration of the
-    same mode, device and tenants was measured in the right kind.
+    One that was measured only in an open loop when a closed one is wanted, or the reverse, is
+    dropped if another of the same mode, device and tenants was measured as wanted. It raises
+    InputError if some model has no measurement at all.
     """
 
     def serving(config: SharingConfig, group: Group) -> list[bool]:
@@ -175,10 +185,10 @@ def _kind(config: SharingConfig) -> tuple[str, str, int]:
 
 
 def _mixtures(fleets: Sequence[Sequence[Part]]) -> Iterator[list[Part]]:
-    """Yield the mixed fleets that need fewer devices than any one configuration of their mode.
+    """Yield the fleets that save devices by mixing several configurations of one mode.
 
-    In a mixed fleet, each group takes the configuration of one mode that suits it, or whole
-    devices.
+    Each group of models takes the configuration of that mode that needs the fewest devices, or else
+    unshared devices. A mix is yielded only if it beats every single configuration of the mode.
     """
     modes = dict.fromkeys(_kind(p[0].config)[:2] for p in fleets if p[0].config.tenants > 1)
     for mode, device in modes:
@@ -199,7 +209,10 @@ def _devices_needed(part: Part) -> float:
 
 
 def _fleet(parts: Sequence[Part], prices: Prices, command: str) -> _Fleet:
-    """Add up the parts of one fleet into its rows."""
+    """Add up the devices, cost and energy of all groups of models into one fleet's result.
+
+    The fleet gets the worst verdict of any group.
+    """
     configs = list(dict.fromkeys(part.config for part in parts))
     config, is_mixed = max(configs, key=lambda each: each.tenants), len(configs) > 1
     settings: FleetSettings = {
@@ -325,7 +338,10 @@ def _mark_choices(fleets: Sequence[_Fleet]) -> None:
 
 
 def _cheapest_by(fitting: Sequence[_Fleet], is_priced: bool, *keys: str) -> list[_Fleet]:
-    """Return the cheapest fleet for each value of these settings. Headroom breaks a tie."""
+    """Return the cheapest fleet for each combination of the settings `keys`, such as the mode.
+
+    Without prices it is the one with the fewest devices. More headroom breaks a tie.
+    """
 
     def expense(fleet: _Fleet) -> tuple[float, float]:
         amount = fleet.figures["cost_per_hour"] if is_priced else fleet.figures["gpus"]
@@ -338,7 +354,10 @@ def _cheapest_by(fitting: Sequence[_Fleet], is_priced: bool, *keys: str) -> list
 
 
 def _is_undercut(best: _Fleet, fleets: Sequence[_Fleet]) -> bool:
-    """Tell whether a fleet with no exact count is still known to need fewer of the same device."""
+    """Tell whether another fleet is known to need fewer devices of the same type than `best`.
+
+    Only fleets that have an upper bound in place of an exact count are checked.
+    """
     return any(
         (fleet.figures["gpus_at_most"] or math.inf) < (best.figures["gpus"] or 0)
         for fleet in fleets

@@ -24,7 +24,10 @@ class FleetSettings(TypedDict):
 
 
 class FleetAmounts(TypedDict):
-    """The devices, cost, energy and headroom of a fleet. `gpus` is the safe count."""
+    """The devices, cost, energy and headroom of a fleet.
+
+    `gpus` is the count to buy, which allows for differences between deployments.
+    """
 
     gpus: float | None
     gpus_low: float | None
@@ -45,7 +48,7 @@ class FleetAmounts(TypedDict):
 
 
 class FleetFigures(FleetAmounts):
-    """The result for one fleet: its verdict, its amounts and what they rest on."""
+    """One fleet's sizing: whether it meets the SLO, its devices and cost, and the runs used."""
 
     verdict: FitVerdict
     tau_minutes: float | None
@@ -62,7 +65,7 @@ class FleetFigures(FleetAmounts):
 
 
 class Predictions(TypedDict, total=False):
-    """The loads and latencies predicted for one replica. A group that has no size has none."""
+    """The loads and latencies predicted for one replica. Empty if no devices could be counted."""
 
     capacity_per_replica: float | None
     capacity_per_replica_low: float | None
@@ -81,7 +84,7 @@ class Predictions(TypedDict, total=False):
 
 
 class GroupRow(Predictions):
-    """The part of a fleet that serves one group of models with the same work and SLO."""
+    """The demand, devices and replicas of one group of models with the same requests and SLO."""
 
     model: str | None
     input_tokens: int | None

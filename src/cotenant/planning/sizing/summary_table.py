@@ -1,4 +1,7 @@
-"""Reads a table of runs that were measured elsewhere, with a row for each packing and load."""
+"""Reads a table of runs that were measured elsewhere, so that a fleet can be sized from them.
+
+It has a row for each sharing configuration and load.
+"""
 
 import math
 from collections import defaultdict
@@ -54,10 +57,10 @@ _Cells = Mapping[str, Any]
 def read_summary(
     file: InputFile, demands: Sequence[Demand], credit: str | None
 ) -> list[MeasurementSource]:
-    """Return one source of measurements for each packing and workload in the table.
+    """Read a table of outside results into one source for each configuration and workload.
 
-    Where the table states no request rate, a rate of `demands` that agrees with its count of
-    requests is taken as the measured one.
+    If a row states no request rate, it is worked out from the row's requests and duration. A higher
+    rate in `demands` is used instead if random arrivals can explain the difference.
     """
     rates = {each.rate for each in demands if each.rate}
     table = Table(file, _TEXTS | _COUNTS | _AMOUNTS, ("arm", "tenants"), MAX_ROWS)
@@ -130,7 +133,7 @@ def _run(row: _Cells, points: list[PointFacts]) -> RunFacts:
 
 
 def _caveats(rows: Sequence[_Cells]) -> list[str]:
-    """Return what had to be assumed because the table does not say it."""
+    """Return a caveat for each thing that a table of outside results leaves to be assumed."""
     caveats = []
     if not all(row["model"] and row["input_tokens"] and row["output_tokens"] for row in rows):
         caveats.append("the table does not name its model and lengths, so they are taken as yours")

@@ -1,1 +1,5 @@
-"""The warehouse side of planning: saved simulations, and the measurements that plans use."""
+"""The warehouse side of planning.
+
+`simulations` saves simulations and reads them back. `measurements` reads the benchmark results on
+which simulations and sizings rest.
+"""

@@ -60,7 +60,7 @@ _LATEST_STUDIES = """
 def read_behaviours(
     connection: Reader, modes: Sequence[str], study: str | None
 ) -> dict[str, Behaviour]:
-    """Return the measured behaviour of each mode, by the name that was given.
+    """Return each sharing mode's measured slowdown and overhead, keyed by the given names.
 
     All come from one study, so that they can be compared. By default it is the latest that has them
     all.

@@ -57,7 +57,7 @@ class SimulationRow:
         self._engine, self._key = engine, {"simulation_id": simulation_id}
 
     def open(self, planned: Simulation, cases: int, dag_id: str, dag_run_id: str) -> None:
-        """Insert the simulation as running, with its input files, since workers share no disk."""
+        """Insert the simulation as running. Its input files go too, since workers share no disk."""
         header = simulation_record(planned) | {"status": "running", "planned_cases": cases}
         files = (file for item in planned.inputs.values() for file in item)
         inputs = [
@@ -78,7 +78,7 @@ class SimulationRow:
     def as_planned(self) -> Simulation:
         """Return the stored settings, inputs and behaviours that the cases need to run.
 
-        The input files have their content only while some case is missing.
+        The content of the input files is kept only until every case is stored.
         """
         files = select(simulation_inputs).filter_by(**self._key).order_by("position")
         inputs = defaultdict(list)

@@ -47,7 +47,7 @@ class PlannedArm:
     name: str = ""
     # Whether the arm is skipped, and not refused, if it cannot run.
     optional: bool = False
-    # In a grid: the arm that it is a cell of, and the values that it takes from the grid.
+    # In a grid: the arm that it was expanded from, and the values that it takes from the grid.
     swept_from: "PlannedArm | None" = None
     swept: Mapping[str, Any] = field(default_factory=dict)
 
@@ -57,7 +57,7 @@ class PlannedArm:
         return self.swept_from or self
 
     def conf(self, shared: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the params of the arm's runs: the study's that apply, and then its overrides."""
+        """Return the params of the arm's runs: the study's `shared` ones, with the arm's on top."""
         return {**self.inherited_from(shared), **self.overrides}
 
     def inherited_from(self, shared: Mapping[str, Any]) -> dict[str, Any]:
@@ -103,7 +103,10 @@ def arm_from(catalogue: Catalogue, given: Mapping[str, Any]) -> PlannedArm:
 
 
 def suite_arms(catalogue: Catalogue, suite: Suite, chosen: Mapping[str, Any]) -> list[PlannedArm]:
-    """Return each arm of a suite in each of its executions. The user's params override both."""
+    """Return an arm for each of a suite's configurations in each execution mode, such as eager.
+
+    The params that the user has `chosen` override the suite's.
+    """
     listed = [replace(arm_from(catalogue, each), optional=True) for each in suite.arms]
     arms = [
         replace(
@@ -155,7 +158,10 @@ def with_names(arms: Sequence[PlannedArm], study_site: str) -> list[PlannedArm]:
 
 
 def in_stored_order(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Order keys as Postgres does in a DAG run's conf, so that a name is the same everywhere."""
+    """Sort a mapping's keys as Postgres's jsonb does: by length, and then alphabetically.
+
+    An arm's name is built from these keys, and must not change once a DAG run's conf is stored.
+    """
     return {key: values[key] for key in sorted(values, key=lambda key: (len(key), key))}
 
 
@@ -180,7 +186,7 @@ def _name(arm: PlannedArm, study_site: str) -> str:
 
 
 class _Cell(NamedTuple):
-    """One arm with one value of each axis of the grid."""
+    """One combination in a parameter grid: an arm, and one value of each swept param."""
 
     arm: PlannedArm
     values: dict[str, Any]
@@ -219,9 +225,10 @@ class Grid:
         return cls(catalogue, arms, axes)
 
     def swept(self, include: Sequence[Filter], exclude: Sequence[Filter]) -> list[PlannedArm]:
-        """Return an arm for each cell that `include` keeps and `exclude` does not remove.
+        """Return an arm for each combination of grid values that the filters keep.
 
-        The filters see every cell. Only then are cells that give the same arm merged.
+        A combination must match `include`, if that is given, and not `exclude`. Combinations that
+        give the same arm are merged only after the filtering.
         """
         cells = list(self._cells())
         wanted = self._matched("include", include, cells) if include else set(range(len(cells)))
@@ -249,7 +256,10 @@ class Grid:
                 yield _Cell(arm, dict(zip(self.axes, values, strict=True)) | fixed)
 
     def _matched(self, param: str, filters: Sequence[Filter], cells: Sequence[_Cell]) -> set[int]:
-        """Return the indexes of the cells that match any filter. Each filter must match some."""
+        """Return the indexes of the grid's combinations that match any of the filters.
+
+        It raises InputError if a filter matches none.
+        """
         matched = set[int]()
         for given in filters:
             with _prefix_errors(param):
@@ -286,7 +296,7 @@ def _sweepable(modes: Sequence[Mode]) -> set[str]:
 
 
 def as_values(key: str, given: object) -> list[Any]:
-    """Return an axis or a filter as a list of values. The text `2, 3` means `[2, 3]`.
+    """Return the values given for a grid's param or filter as a list. `"2, 3"` gives two values.
 
     Each item is one value, even for a param that itself takes a list.
     """
@@ -325,7 +335,7 @@ def _canonical_value(catalogue: Catalogue, modes: Sequence[Mode], key: str, valu
 
 @cache
 def _model_of(key: str) -> type[Model]:
-    """Return a model with only this field of `RunParams`, to check a value by itself."""
+    """Return a pydantic model with only the field `key` of `RunParams`, to check it alone."""
     field = RunParams.model_fields[key]
     alone: dict[str, Any] = {key: Annotated[field.annotation, field]}
     return create_model(key, __base__=Model, **alone)
@@ -360,7 +370,10 @@ def _swept_arm(arm: PlannedArm, values: Mapping[str, Any]) -> PlannedArm:
 
 
 def _with_unique_names(arms: Sequence[PlannedArm]) -> list[PlannedArm]:
-    """Drop repeated arms, and end a name that is too long or taken with a hash of its settings."""
+    """Drop repeated arms, and make the names of the rest unique.
+
+    A name that is too long or already taken gets a hash of the arm's settings as its ending.
+    """
     named: dict[str, PlannedArm] = {}
     for arm in arms:
         name, earlier = arm.name, named.get(canonical(arm.name))

@@ -99,7 +99,7 @@ class Outline(NamedTuple):
 def plan_study(
     catalogue: Catalogue, given: Mapping[str, Any], find_gaps: FindGaps = lambda _: ()
 ) -> StudyPlan:
-    """Plan a study from its params.
+    """Plan a study from its params: its arms, the plan of each, and the order of all runs.
 
     Every arm is planned now, so that a bad one is found before the first has used the device.
     """
@@ -183,7 +183,10 @@ def dag_ids(catalogue: Catalogue) -> list[str]:
 
 
 def _default_study_params(catalogue: Catalogue, site_name: str | None = None) -> StudyParams:
-    """Default to every mode that the site can run, with the unshared one first as the baseline."""
+    """Return a study's default params: every mode that the site can run, the unshared first.
+
+    The first mode is the baseline.
+    """
     site_name = site_name or usual_sites(catalogue, None)[0]
     site = catalogue.site_if_known(site_name)
     usable = [
@@ -199,7 +202,7 @@ def _default_study_params(catalogue: Catalogue, site_name: str | None = None) ->
 def _implied_arms(
     catalogue: Catalogue, params: RunParams, chosen: Mapping[str, Any]
 ) -> list[PlannedArm]:
-    """Return the arms of a study that names none: its suite's, or else all that can run."""
+    """Return the default arms of a study: its suite's, or else every mode the site can run."""
     if (suite := catalogue.get(Suite, params.suite)).arms:
         return suite_arms(catalogue, suite, chosen)
     modes = _default_study_params(catalogue, params.site).modes
@@ -226,7 +229,7 @@ def _require_searchable(
 
 
 def _round_seed(seed: int, number: int) -> int:
-    """Return a round's seed. Rounds differ, so that intervals include the seed's effect."""
+    """Return a round's random seed. It differs by round, so that intervals include its effect."""
     return seed if number == 1 else random.Random(f"{seed}/{number}").randrange(_ROUND_SEEDS)
 
 
@@ -252,7 +255,8 @@ def _plan_arms(
             if not arm.optional and not arm.swept:
                 raise InputError(f"{arm.name}: {error}") from None
             skipped[arm.name] = str(error)
-    # An arm must run in some cell. This also catches a mistake in the arm's own settings.
+    # An arm must be able to run with some of the grid's values. This also catches a mistake in the
+    # arm's own settings.
     running = {arm.origin.name for arm in outline.arms if arm.name in plans}
     for arm in outline.arms:
         if not arm.optional and arm.origin.name not in running:
@@ -271,9 +275,10 @@ def _plan_arms(
 def _searches(
     arms: Sequence[PlannedArm], plans: Mapping[str, RunPlan], skipped: Mapping[str, str]
 ) -> dict[str, TenantSearch]:
-    """Return a search for each group of arms that differ only in their swept count of tenants.
+    """Return the bisections for the most tenants that meet the SLO, by name.
 
-    An arm that sets its own number of tenants is not searched.
+    There is one for each group of arms that differ only in their swept count of tenants. An arm
+    that sets its own number of tenants is not searched.
     """
     groups: dict[str, list[PlannedArm]] = {}
     for arm in arms:
@@ -293,7 +298,7 @@ def _searches(
 
 
 def _require_one_goal(name: str, plan: RunPlan) -> None:
-    """Refuse a search that has no SLO, or more than one load for each tenant."""
+    """Refuse a search for the most tenants unless it has an SLO and a single load per tenant."""
     if not plan.params.has_slo:
         raise InputError(f"max_tenants: {name} has no SLO; set slo_ttft_ms, slo_itl_ms or both")
     if plan.is_search or len(plan.levels) != plan.params.trials:
@@ -306,7 +311,7 @@ def _require_one_goal(name: str, plan: RunPlan) -> None:
 def _slots(
     plans: Mapping[str, RunPlan], searches: Mapping[str, TenantSearch], seed: int, rounds: int
 ) -> list[Slot]:
-    """Return a slot for each arm or search in each round, in the order in which they run."""
+    """Return all of a study's runs and tenant searches in order, shuffled anew in each round."""
     search_of = {arm: name for name, search in searches.items() for arm in search.arms.values()}
     entries = {search_of.get(arm, arm): plan for arm, plan in plans.items()}
     # A fresh order in each round, so that drift over time favours no mode.
@@ -336,7 +341,11 @@ def _baseline(
     skipped: Mapping[str, str],
     searches: Mapping[str, TenantSearch],
 ) -> list[str]:
-    """Return the arms that the param `baseline` names. A mode or swept arm means its first arm."""
+    """Resolve the names in the param `baseline` to the arms that others are compared with.
+
+    The name of a mode, or of an arm that a grid expands into several, means the first such arm. It
+    raises InputError if that arm cannot run, or if a search may skip it.
+    """
     last_first = [arm for arm in reversed(arms) if arm.name in plans]
     arm_of = {arm.mode.name: arm.name for arm in last_first}
     arm_of |= {arm.origin.name: arm.name for arm in last_first}
@@ -358,7 +367,10 @@ def _baseline(
 def estimate_study(
     study: StudyPlan, earlier: Sequence[StartUp] = ()
 ) -> list[tuple[Slot, Estimate]]:
-    """Return each slot with its estimate, using the start-up times of `earlier` runs if any."""
+    """Estimate the device time of each run or search that a study plans.
+
+    The start-up times of `earlier` runs are used where there are any.
+    """
     by_arm = {arm: estimate_run(plan, earlier) for arm, plan in study.plans.items()}
     by_search = {
         name: _longest_path([by_arm[arm] for _, arm in sorted(search.arms.items())])
@@ -378,7 +390,10 @@ def describe_device_time(estimates: Sequence[Estimate]) -> str:
 
 
 def _longest_path(counts: Sequence[Estimate]) -> Estimate:
-    """Return the estimate of the longest bisection over these runs."""
+    """Estimate the worst-case device time of a bisection for the most tenants.
+
+    `counts` has the estimate of one run for each number of tenants, in rising order.
+    """
     if len(counts) == 1:
         return counts[0]
     middle = (len(counts) - 1) // 2

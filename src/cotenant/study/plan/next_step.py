@@ -18,7 +18,7 @@ Verdict = Literal["met", "missed", "unknown"]
 
 
 class TenantSearch(Model):
-    """The counts of tenants among which one arm is searched."""
+    """The plan of one bisection for the most tenants that meet the SLO under a sharing mode."""
 
     mode: str
     # The name of the arm that runs each count.
@@ -32,7 +32,7 @@ class TenantSearch(Model):
         return len(self.arms).bit_length()
 
     def undecided(self, verdicts: Mapping[int, Verdict]) -> list[int]:
-        """Return the counts between the highest pass and the lowest miss, which are still open."""
+        """Return the tenant counts above the highest that met the SLO, below any that missed."""
         missed = [count for count, verdict in verdicts.items() if verdict == "missed"]
         below = [count for count in sorted(self.arms) if not missed or count < min(missed)]
         most = max((count for count in below if verdicts.get(count) == "met"), default=0)
@@ -43,7 +43,8 @@ class TenantSearch(Model):
     ) -> int | None:
         """Return the count of tenants to run next, or None if no run would help.
 
-        A count that was given up is not a miss, but only the counts below it are still tried.
+        `given_up` are the counts whose runs were stopped or used up their retries. They do not
+        count as missing the SLO, but only the counts below them are still tried.
         """
         undecided = self.undecided(verdicts)
         ceiling = min((count for count in undecided if count in given_up), default=None)
@@ -55,7 +56,7 @@ class TenantSearch(Model):
 
 @dataclass(frozen=True)
 class Turn:
-    """The state of the study's own task."""
+    """The state of the Airflow task that starts one of a study's runs, or one search's runs."""
 
     # Airflow's retries since the task was last cleared, and the study's param `retries`.
     retries_used: int
@@ -67,7 +68,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class RunState:
-    """The state of a run that the turn has started, or may start."""
+    """The state, in Airflow and the warehouse, of a run that a study has started or may start."""
 
     dag_run_id: str
     # Whether Airflow has its DAG run as queued or running, or as failed.
@@ -90,7 +91,7 @@ class Step(NamedTuple):
 
 
 def next_step_of_run(turn: Turn, run: RunState) -> Step:
-    """Return the next step of a turn that has a single run."""
+    """Decide whether the study's task for a single run starts it, waits, finishes or fails."""
     if run.is_active:  # Starting it again would clear it, and throw its work away.
         return Step("wait_for_run", run.dag_run_id)
     if run.has_succeeded:
@@ -104,7 +105,7 @@ def next_step_of_run(turn: Turn, run: RunState) -> Step:
 
 
 def step_after_failure(turn: Turn, run: RunState) -> Step:
-    """Return whether a turn tries again after its single run has just failed."""
+    """Decide whether the study's task retries or fails, after its run has just failed."""
     if run.was_stopped:
         return Step("fail", run.dag_run_id, "stopped")
     if turn.retries_used >= turn.retries_allowed:
@@ -115,10 +116,10 @@ def step_after_failure(turn: Turn, run: RunState) -> Step:
 def counts_started(
     turn: Turn, runs: Mapping[int, RunState], started_in_this_try: Sequence[int]
 ) -> list[int]:
-    """Return the count of tenants of each run that a search has started, with repeats.
+    """Return the tenant count of each run that a search has started, once for each try.
 
-    A task that has died has lost its own list. The runs that have failed then stand in for it, so
-    that the task's death does not give them a new allowance of retries.
+    This is how retries are counted. If the search's task has crashed and lost its list, the failed
+    runs stand in for it, so that the crash does not give them a new allowance of retries.
     """
     if started_in_this_try or not turn.retries_used:
         return list(started_in_this_try)
@@ -132,7 +133,11 @@ def next_step_of_search(
     runs: Mapping[int, RunState],
     started: Sequence[int],
 ) -> Step:
-    """Return the next step of a search. `runs` has the run of each count of tenants."""
+    """Decide whether a search for the most tenants starts a run, waits, finishes or fails.
+
+    `verdicts` and `runs` are keyed by the count of tenants. `started` has a count once for each
+    time that its run was started.
+    """
     if active := next((run for run in runs.values() if run.is_active), None):
         return Step("wait_for_run", active.dag_run_id)
     given_up = {

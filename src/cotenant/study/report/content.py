@@ -127,7 +127,7 @@ class RunRow(TypedDict):
 
 
 class PointRow(TypedDict):
-    """A row of `results.points`. An imported summary has no window."""
+    """A row of `results.points`: one measured load. Imported summaries have no start and end."""
 
     load: float
     window_start: datetime | None
@@ -182,7 +182,10 @@ class PublishedRow(TypedDict):
 
 
 class RelatedResults(NamedTuple):
-    """Queries for results that belong to packages above `study`. `cotenant.reports` gives them."""
+    """Callbacks that fetch the published results and the simulations related to a study.
+
+    `study` may not import the packages that hold them, so `cotenant.reports` passes them in.
+    """
 
     # Takes the id of a study or run, and compares it with the published study that it repeats.
     published: Callable[[Reader, UUID], Sequence[AnyRow]]
@@ -210,7 +213,7 @@ class StudyContent:
         choices: Mapping[str, Any],
         related: RelatedResults,
     ) -> Self:
-        """Read and judge a study or run. `choices` replace the goal and baseline it ran with."""
+        """Read and judge a study or run. `choices` may override its stored goal and baseline."""
         if (subject := describe_subject(connection, subject_id)) is None:
             raise InputError(f"there is no study or run {subject_id}")
         study = read_study(connection, subject_id)
@@ -228,7 +231,7 @@ class StudyContent:
         return rows
 
     def as_data(self) -> dict[str, Any]:
-        """Return the subject, the goal, the baselines and every table."""
+        """Return the report as plain data: the study or run, its goal, baselines and tables."""
         return {
             "subject": {k: v for k, v in self.subject.items() if k not in ("is_listed", "dag_ids")},
             "goal": self.judgement.goal.model_dump(),
@@ -292,7 +295,7 @@ class StudyContent:
 
     @cached_property
     def timeline(self) -> list[TimelineRow]:
-        """The telemetry, averaged over steps so wide that all runs together make about 400."""
+        """The devices' telemetry, averaged into about 400 time steps that span all the runs."""
         [span] = rows_of(self.connection, _SPAN, self._run_ids)
         if span["seconds"] is None:
             return []
@@ -323,7 +326,7 @@ class StudyContent:
 
     @cached_property
     def sidecar_probes(self) -> list[ProbeRow]:
-        """The probes that ran beside the runs."""
+        """The diagnostic probes that ran as sidecars during the runs, with all their columns."""
         return probes_beside(self.connection, self._run_ids)
 
     @property
@@ -333,12 +336,15 @@ class StudyContent:
 
     @cached_property
     def simulations(self) -> Sequence[AnyRow]:
-        """The simulations that rest on the runs. Viewing them needs rights to another DAG."""
+        """The simulations that used these runs. Viewing them needs rights to their own DAG."""
         return self.related.simulations(self.connection, self._run_ids)
 
     @cached_property
     def nearest_probes(self) -> list[ProbeRow]:
-        """The node's probes nearest in time. Viewing them needs rights to another DAG."""
+        """The diagnostic probes of the runs' node that are closest in time to the runs.
+
+        Only users with rights to the probe DAG may see them.
+        """
         return nearest_probes(self.connection, self._run_ids)
 
     @property
@@ -367,7 +373,10 @@ def list_subjects(connection: Reader) -> list[Row]:
 
 
 def _verdict_columns(subject: Row, scenarios: Sequence[Row]) -> Row:
-    """Return a study's models, headlines and caveats. It has no verdict until a run has ended."""
+    """Return the models, headlines and caveats for a study's row in the list of studies.
+
+    It has no headline or caveat until one of its runs has ended.
+    """
     planned = subject["settings"].get("models") or [subject["settings"].get("model")]
     return {
         "models": (scenarios and scenarios[0]["models"]) or list(filter(None, planned)),

@@ -144,7 +144,10 @@ def tradeoff_chart(
 
 
 def frontier_chart(frontier: Sequence[FrontierRow], styles: ArmStyles) -> Markup | None:
-    """Draw each arm at each load, faded unless it is on the Pareto frontier, or return None."""
+    """Plot throughput against latency for each arm and load, or return None with no data.
+
+    Marks that are not on the Pareto frontier are faded.
+    """
     rows: list[Spec] = [
         {
             "arm": row["arm"],
@@ -193,7 +196,10 @@ def timeline_chart(
     injections: Sequence[InjectionRow],
     styles: ArmStyles,
 ) -> Markup | None:
-    """Draw the device's telemetry over time, with points and faults marked, or return None."""
+    """Draw the device's telemetry over time, with measurement windows and faults marked.
+
+    Returns None if there is no telemetry.
+    """
     readings = [name for name in _READINGS if any(row.get(name) is not None for row in samples)]
     if not readings:
         return None
@@ -272,7 +278,10 @@ def _log_axis(field: str, title: str) -> Spec:
 
 
 def _layer(mark: Spec, encoding: Spec, only: str = "") -> Spec:
-    """Return a layer for the rows whose field `only` is true, or false if it starts with "!"."""
+    """Return a Vega-Lite layer, limited to the rows whose field `only` is true if one is named.
+
+    With a leading "!", it is limited to the rows where that field is false.
+    """
     test = f"!datum.{only[1:]}" if only.startswith("!") else f"datum.{only}"
     return {"mark": mark, "encoding": encoding, "transform": [{"filter": test}] if only else []}
 
@@ -334,7 +343,7 @@ class StudyReport(StudyContent, Report):
 
 
 def _scenario(content: StudyContent, name: str, styles: ArmStyles) -> dict[str, Any]:
-    """Return the advice, tables and charts that the page shows for one scenario."""
+    """Return the page's advice, tables and charts for one set of arms that are ranked together."""
     judgement = content.judgement
     estimates = [row for row in judgement.estimates if row["scenario"] == name]
     frontier = [row for row in judgement.frontier if row["scenario"] == name]

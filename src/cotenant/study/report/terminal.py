@@ -124,7 +124,10 @@ def print_comparison(judgement: Judgement, form: Format) -> None:
 
 
 def level_rows(judgement: Judgement) -> list[LevelRow]:
-    """Return a row for each arm and load. Points that cannot be ranked get a separate row."""
+    """Return a row of metrics for each arm and load, combined over all trials and rounds.
+
+    Points whose throughput the audit has excluded get a separate row.
+    """
     arms, runs = judgement.arms, judgement.study.runs
     per_device = any(len({point.get("device") for point in run.points}) > 1 for run in runs)
     groups = {arm: _group_points(judgement, arm, per_device) for arm in arms}
@@ -164,7 +167,7 @@ def _group_points(judgement: Judgement, arm: Arm, per_device: bool) -> _PointGro
 def _baseline_rate(groups: _PointGroups, load: float, device: str) -> float | None:
     """Return the baseline's tokens/s at a load: on the same GPU if it ran there, or else on all.
 
-    Not every mode can choose its GPUs.
+    The fallback is needed because not every mode can choose which GPUs it runs on.
     """
     anywhere = [
         point
@@ -198,7 +201,7 @@ def _total(column: str, points: Sequence[PointFacts]) -> int | None:
 
 
 def _audited_metrics(arm: Arm, points: Sequence[PointFacts], readings: Readings) -> dict[str, Any]:
-    """Combine each metric over the points where it is not excluded.
+    """Combine each metric over the points where the audit has not excluded it.
 
     A metric that is excluded at every point is combined over all, and listed under "excluded".
     """

@@ -60,7 +60,11 @@ _SUBJECT = func.coalesce(runs.c.study_id, runs.c.run_id)
 def judged_history(
     connection: Reader, series: Collection[str], since: datetime | None = None
 ) -> list[Row]:
-    """Return the entries of these series since a time, each judged against those before it."""
+    """Return the stored metrics of repeated runs, each checked for a regression.
+
+    A series is all the runs with one mode, node and settings. Each value since the time `since` is
+    compared with the earlier ones of its series.
+    """
     rows = rows_of(connection, _HISTORY, list(series), since)
     groups = groupby(rows, key=lambda row: row["series"])
     return [row for _, entries in groups for row in judge_series(list(entries))]
@@ -69,9 +73,10 @@ def judged_history(
 def latest_history(
     connection: Reader, wanted: Mapping[str, str | None], since: datetime | None
 ) -> list[Row]:
-    """Return, for each series, the verdicts of the last study or lone run that has ended.
+    """Return the latest regression verdicts of each series of runs with the same setup.
 
-    `wanted` filters the runs by columns such as site, mode and model. A value of None matches all.
+    They are those of the series' last study or lone run that has ended. `wanted` filters the runs
+    by columns such as site, mode and model. A value of None matches all.
     """
     runs = rows_of(connection, _RUNS)
     for key, spelling in wanted.items():
@@ -94,14 +99,18 @@ def latest_history(
 
 
 def _names(run: Row, key: str) -> set[str]:
-    """Return the names by which a run is found: a mixed one, also by each of its models."""
+    """Return the values of the column `key` by which a filter can match this run.
+
+    A run of several models matches their comma-separated list, and also each model alone.
+    """
     return {run[key], *(run[key].split(",") if key == "model" else ())}
 
 
 def _latest(connection: Reader, rows: Sequence[Row], last_run: Row) -> Iterator[Row]:
-    """Yield a row for each load and metric of a series' last study or lone run.
+    """Yield the regression verdict of each load and metric in a series' last study or lone run.
 
-    If that gave no usable metric, yield one row that says so instead.
+    If that gave no usable metric, yield one row that says so instead. If it was stopped or
+    disturbed, the regressions found before it are yielded too.
     """
     occasion = last_run["study_id"] or last_run["run_id"]
     last_rows = [row for row in rows if row["occasion"] == occasion]
@@ -124,7 +133,11 @@ def _latest(connection: Reader, rows: Sequence[Row], last_run: Row) -> Iterator[
 
 
 def _verdict_without_figures(connection: Reader, run: Row) -> str:
-    """Tell a run that was stopped or disturbed from one so bad that it gave no metric."""
+    """Return the regression verdict of a run that gave no usable metric.
+
+    It is `NOT_CHECKED` if the run was stopped or its measurement was disturbed. Otherwise it is
+    `NO_FIGURE`, which may mean a severe regression.
+    """
     points = rows_of(connection, _FLAGS, run["run_id"])
     was_disturbed = points and all(
         point["verified"] and _DISTURBANCE_FLAGS.intersection(point["audit_flags"])
@@ -135,9 +148,10 @@ def _verdict_without_figures(connection: Reader, run: Row) -> str:
 
 @retry_on_disconnect
 def judge(engine: Engine, study_or_run: UUID) -> None:
-    """Judge a study, a lone run or the study of a run, and replace its stored judgement.
+    """Compute and store a study's audit, comparisons, ranking and regression verdicts.
 
-    It also splits each GPU's energy among its tenants. It is safe to repeat.
+    The id may be that of a study, of one of its runs, or of a lone run. It also splits each GPU's
+    energy among its tenants. Earlier results are replaced, so it is safe to repeat.
     """
     with engine.begin() as connection:
         # There is one lock for all studies, since the history of a series spans many.
@@ -160,7 +174,7 @@ def judge(engine: Engine, study_or_run: UUID) -> None:
 
 
 def judge_outdated(engine: Engine) -> None:
-    """Judge again all that was last judged by older rules, or never, the oldest first."""
+    """Judge each study or lone run whose verdicts are missing or from older rules, oldest first."""
     current = select(tables.judged.c.subject_id).filter_by(rules=RULES)
     query = select(_SUBJECT).where(_SUBJECT.not_in(current)).group_by(_SUBJECT)
     with engine.connect() as connection:
@@ -173,7 +187,7 @@ def judge_outdated(engine: Engine) -> None:
 
 
 def _judge_history(connection: Connection, series: Collection[str]) -> None:
-    """Judge these series again, and replace their stored history."""
+    """Recompute and store the regression verdicts of these series of repeated runs."""
     judged = judged_history(driver_connection(connection), series)
     connection.execute(delete(tables.history).where(tables.history.c.series.in_(series)))
     _copy(connection, tables.history, [row | {"subject_id": row["occasion"]} for row in judged])
@@ -182,7 +196,7 @@ def _judge_history(connection: Connection, series: Collection[str]) -> None:
 def _replace(
     connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]], **key: UUID
 ) -> None:
-    """Replace the rows of a table that have the key."""
+    """Delete a table's rows whose columns match `key`, and insert `rows` with that key."""
     connection.execute(delete(table).filter_by(**key))
     _copy(connection, table, [{**row, **key} for row in rows])
 

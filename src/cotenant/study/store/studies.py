@@ -59,7 +59,7 @@ class RunningStudy(NamedTuple):
 
 
 class SlotRun(NamedTuple):
-    """A run that a study has planned. Its id and status are None until it has had the node."""
+    """A run that a study has planned. Its id and status are None until it has leased the node."""
 
     arm: str
     round: int
@@ -129,7 +129,7 @@ def close_study(engine: Engine, study_id: UUID) -> str | None:
         for slot in slots
     ]
     with engine.begin() as connection:
-        # A search is judged as a whole: an overloaded run fails, and is an answer all the same.
+        # A search's failed run does not fail the study: it may just show too many tenants.
         searched = set(connection.scalars(_SEARCHED_ARMS, {"study": study_id}))
         problems = [
             run_outcome(slot.arm, slot.round, status)
@@ -204,7 +204,10 @@ class StoredSearch:
         return study_run_id(self.study_id, self.plan.mode, self.plan.arms[count], self.round)
 
     def choose(self, count: int) -> None:
-        """Add a slot for this count's run, by which the run finds its study. Safe to repeat."""
+        """Record in the study that its search runs `count` tenants next. It is safe to repeat.
+
+        The run finds its study through that record.
+        """
         with self.engine.begin() as connection:
             this_study = select(studies.c.study_id).filter_by(study_id=self.study_id)
             connection.execute(this_study.with_for_update(key_share=True))

@@ -23,7 +23,7 @@ _WORK_KEYS = (
 _SCENARIO_KEYS = (*_WORK_KEYS, "trace", "trace_max_tokens", "site", *Goal.model_fields)
 # A single tenant cannot have these settings, but is still the baseline of arms that do.
 _MULTI_TENANT_KEYS = ("models", "load_split")
-# These say which points are measured, or how they are judged, and not what a point is.
+# These choose which loads are measured or how they are judged, and do not change a load's result.
 _INCIDENTAL_KEYS = frozenset(
     {"seed", "concurrency", "rates", "search", "trials", *Goal.model_fields}
 )
@@ -42,7 +42,10 @@ _SET_BY_THE_MODE = frozenset({"tenants", "share", "percentiles"})
 
 @dataclass(frozen=True, eq=False)
 class Arm:
-    """One configuration of a study within one scenario, with its runs and fault trials."""
+    """One configuration of a study, with its runs and fault trials of all rounds.
+
+    It belongs to one scenario: a set of arms that did the same work, and are ranked together.
+    """
 
     scenario: str
     name: str
@@ -68,7 +71,7 @@ class Arm:
 
     @property
     def variant(self) -> dict[str, Any]:
-        """The mode and settings that identify the arm, leaving out the work that it was given."""
+        """The mode and settings that identify the arm, less its model, requests, site and goal."""
         run = self.example
         if run.origin == "imported":
             return {"arm": run.arm}
@@ -94,10 +97,11 @@ class Arm:
 
 
 def group_arms(study: StudyFacts) -> list[Arm]:
-    """Group a study's runs into arms, ordered by scenario.
+    """Group a study's runs into arms, ordered by scenario (the arms that are ranked together).
 
-    A run with one tenant joins every scenario that differs only in multi-tenant settings. A run
-    that has only fault trials and names no work joins the arm of its name in every scenario.
+    A run with one tenant joins every scenario that differs only in multi-tenant settings, as its
+    baseline. A run that has only fault trials, and names no model or requests, joins the arm of its
+    name in every scenario.
     """
     order = study.arm_names
     runs = sorted(
@@ -140,9 +144,10 @@ def group_arms(study: StudyFacts) -> list[Arm]:
 
 
 def essential_settings(run: RunFacts) -> dict[str, Any]:
-    """Return the settings that decide what a run's points measure.
+    """Return the settings that must be equal for two runs' results to be comparable.
 
-    In an open loop they include `concurrency`, which there sets the size of the servers.
+    The seed, the choice of loads, the faults and the goal are left out. In an open loop
+    `concurrency` is kept, since there it sets the size of the servers.
     """
     is_open = run.settings.get("arrival", "closed") != "closed"
     ignored = _INCIDENTAL_KEYS - {"concurrency"} if is_open else _INCIDENTAL_KEYS
@@ -166,13 +171,20 @@ def _varying(runs: Sequence[RunFacts], keys: Sequence[str]) -> list[str]:
 
 
 def _scenario(run: RunFacts, varying: Sequence[str]) -> str:
-    """Name a run's scenario by its values of the varying settings."""
+    """Return a label such as "model=a, site=b" from a run's values of the `varying` settings.
+
+    Runs with the same label form a scenario, and are ranked together.
+    """
     parts = [f"{key}={run.settings[key]}" for key in varying if run.settings.get(key) is not None]
     return ", ".join(parts) or ONLY_SCENARIO
 
 
 def baseline_names(study: StudyFacts) -> list[str]:
-    """Return the study's chosen baselines, or else its first arm and its native pair."""
+    """Return the names of the arms that the others are compared with.
+
+    Unless the study chose them, they are its first arm that ran and its `native_pair` arm, which
+    runs two engines with no sharing layer.
+    """
     if chosen := study.settings.get("baseline"):
         return list(chosen)
     # A search for the most tenants lists arms that it never runs.
@@ -188,7 +200,10 @@ def baselines_of(arm: Arm, arms: Sequence[Arm], names: Sequence[str]) -> list[Ar
 
 
 def _matching_baseline(named: Arm, arm: Arm, arms: Sequence[Arm]) -> Arm:
-    """Return the arm in `arm`'s scenario that matches the named baseline, or else that baseline."""
+    """Return the arm with the settings of the baseline `named` that did the same work as `arm`.
+
+    On another site, that site's control arm may stand in. With no match, it is `named` itself.
+    """
     peers = [other for other in arms if other.scenario == arm.scenario]
     matches = [other for other in peers if other.variant == named.variant]
     if arm.example.settings.get("site") != named.example.settings.get("site"):
@@ -210,7 +225,7 @@ class SetupMismatch(NamedTuple):
 
 
 def setup_mismatches(run: RunFacts, peers: Sequence[RunFacts]) -> Iterator[SetupMismatch]:
-    """Yield each fact of a run's setup that is not the most common among its peers.
+    """Yield each hardware, software or location detail in which a run differs from most `peers`.
 
     In a tie no value is the most common, so the runs on both sides have a mismatch.
     """
@@ -233,7 +248,10 @@ def _engine_and_models(run: RunFacts) -> object:
 
 
 def differences(runs: Sequence[RunFacts], others: Sequence[RunFacts]) -> list[str]:
-    """Describe each setting or setup fact that is known for both sets of runs and differs."""
+    """Describe each setting, hardware or software detail that differs between two sets of runs.
+
+    A detail that is not known for both sets is skipped.
+    """
     ours, theirs = (
         {key: sorted(values) for key, values in arms_by_fact(side).items()}
         for side in (runs, others)
@@ -252,14 +270,17 @@ def differences(runs: Sequence[RunFacts], others: Sequence[RunFacts]) -> list[st
 
 
 def unintended_differences(runs: Sequence[RunFacts]) -> dict[str, dict[str, list[str]]]:
-    """Return each fact in which the runs differ, apart from their modes and mode options."""
+    """Return the settings, hardware and software in which runs differ, other than their modes.
+
+    Each is given with its values and the arms that had them. Mode options are not counted.
+    """
     options = _mode_options(runs)
     facts = arms_by_fact(runs).items()
     return {key: values for key, values in facts if len(values) > 1 and key not in options}
 
 
 def _mode_options(runs: Sequence[RunFacts]) -> set[str]:
-    """Return the names of the runs' settings that are options of a mode, and not params."""
+    """Return the names of the runs' settings that belong to one sharing mode, and not to all."""
     measured = (run.settings for run in runs if run.origin == "measured")
     return {
         key for settings in measured for key, value in settings.items() if not is_param(key, value)
@@ -267,9 +288,9 @@ def _mode_options(runs: Sequence[RunFacts]) -> set[str]:
 
 
 def arms_by_fact(runs: Sequence[RunFacts]) -> dict[str, dict[str, list[str]]]:
-    """Return, for each setting and setup fact, the arms that had each of its values.
+    """Map each setting, hardware or software detail to its values and the arms that had each.
 
-    Facts that differ come first, and the fingerprints of files last.
+    Details that differ come first, and the fingerprints of files last.
     """
     facts: dict[str, dict[str, list[str]]] = {}
     for run in runs:

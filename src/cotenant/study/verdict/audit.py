@@ -61,7 +61,7 @@ Audit = Mapping[UUID, Sequence[Flag]]
 
 
 def audit_points(arms: Sequence[Arm], study: StudyFacts) -> Audit:
-    """Return the flags of every point, by the point's id."""
+    """Check each measured point for what makes it unreliable, and return the flags by point id."""
     # In a search for the most tenants, the smaller KV cache of more tenants is a result.
     searches_tenants = bool(study.settings.get("max_tenants"))
     audit = {}
@@ -92,7 +92,10 @@ def audit_points(arms: Sequence[Arm], study: StudyFacts) -> Audit:
 
 
 def _flags_from_peers(point: PointFacts, study: StudyFacts) -> Iterator[Flag]:
-    """Yield the flags that a run judged alone got from the comparison with its study's runs."""
+    """Yield a point's stored flags that came from comparing its run with the rest of its study.
+
+    They are needed when one run is judged alone, since the other runs are then not loaded.
+    """
     for row in study.flags_from_peers:
         if row["point_id"] == point.point_id:
             yield Flag(row["flag"], row["reason"], tuple(row["bars"]))
@@ -136,7 +139,10 @@ def _load_flags(point: PointFacts) -> Iterator[Flag]:
 
 
 def _host_flags(run: RunFacts, point: PointFacts) -> Iterator[Flag]:
-    """Flag a busy host, also where the point was stored before its samples were checked."""
+    """Flag a point during which other work kept the host's CPUs busy.
+
+    This also catches points that were stored before their samples were checked.
+    """
     cores = point.get("other_cpu_cores"), run.tenants or 0, run.setup.get("usable_cores")
     if reason := why_host_is_busy(*cores):
         yield Flag(BUSY_HOST, reason, _ALL)
@@ -169,9 +175,10 @@ def energy_method(point: PointFacts) -> str | None:
 
 
 def _energy_flags(point: PointFacts, methods: Counter[str]) -> Iterator[Flag]:
-    """Flag energy that covers too little of the window, or that has an unusual method.
+    """Flag energy that was measured for too little of the window, or by a minority method.
 
-    If two methods are equally common in the scenario, both are flagged.
+    `methods` counts the comparable points by how their energy was measured. If two methods are
+    equally common, both are flagged.
     """
     if point.get("joules_per_token") is None:
         return

@@ -41,7 +41,10 @@ class SloReason(ReasonCode):
 
 
 class PassCaveat(ReasonCode):
-    """Why a pass of the SLO is weaker than it looks. A name in lower case is a caveat's code."""
+    """Why a pass of the SLO is weaker than it looks.
+
+    A member's name, in lower case, is the code under which the caveat is stored.
+    """
 
     SLO_FROM_SUMMARY = "the SLO is judged by a summary's percentiles, not by each tenant's requests"
     SLO_FROM_FEW_REQUESTS = "a tenant had under {needed} requests, too few to show a p{rank:g}"
@@ -62,7 +65,10 @@ class Attainment(NamedTuple):
 
 
 class CountedLoads(NamedTuple):
-    """Which loads of one deployment count toward its capacity. Each list is in rising order."""
+    """One run's loads, split by whether they met the SLO and count toward its capacity.
+
+    Each list is in rising order.
+    """
 
     passed: list[float]
     # The first miss above the passes, or the lowest miss if no pass counts. Infinite with no miss.
@@ -74,12 +80,12 @@ class CountedLoads(NamedTuple):
 
 
 def count_loads(met: Mapping[float, bool | None]) -> CountedLoads:
-    """Count the passes from the lowest one up to the first miss above it.
+    """Decide which loads count toward a run's capacity, given whether each met the SLO.
 
-    A pass above that miss may be luck. Misses below every pass are set aside only if more loads
-    passed than missed there: latency rises with load, so the passes are the stronger evidence.
-    The standings and sizing both use this rule. The view `capacities` repeats it in SQL, and a test
-    holds the two together.
+    The passes count from the lowest one up to the first miss above it, since a pass above that miss
+    may be luck. Misses below every pass are ignored only if the counted passes outnumber them:
+    latency rises with load, so the passes are then the stronger evidence. Ranking and sizing both
+    use this rule. The view `capacities` repeats it in SQL, and a test holds the two together.
     """
     passes, misses = (sorted(x for x in met if met[x] is wanted) for wanted in (True, False))
     first_pass = min(passes, default=math.inf)
@@ -92,9 +98,9 @@ def count_loads(met: Mapping[float, bool | None]) -> CountedLoads:
 
 
 def attainment(points: Sequence[PointFacts], goal: Goal, readings: Readings) -> Attainment:
-    """Judge the points of one load. It passes only if every trial and GPU meets the SLO.
+    """Judge whether one load met the SLO, which it must do in every trial and on every GPU.
 
-    An excluded latency gives neither a pass nor a miss.
+    A latency that the audit has excluded gives neither a pass nor a miss.
     """
     judged = [point_attainment(point, goal, readings) for point in points]
     if misses := [verdict for verdict in judged if verdict.met is False]:
@@ -110,18 +116,21 @@ def attainment(points: Sequence[PointFacts], goal: Goal, readings: Readings) -> 
 
 
 def requests_needed(percentile: float) -> int:
-    """Return how many requests it takes to show a percentile, or 0 for p100, which none can."""
+    """Return the fewest requests that can show a percentile, such as 100 for a p99.
+
+    It is 0 for p100, which no number of requests can show.
+    """
     return round(100 / (100 - percentile)) if percentile < 100 else 0
 
 
 def fewest_requests(points: Sequence[PointFacts]) -> int | None:
-    """Return the least busy tenant's requests over all trials, or None without records."""
+    """Return the least busy tenant's number of requests over all trials, or None if unknown."""
     counts = [len(tenant.ttft_ms) for point in points for tenant in point.latencies.values()]
     return min(counts) * len({point.get("trial") for point in points}) if counts else None
 
 
 def point_attainment(point: PointFacts, goal: Goal, readings: Readings) -> Attainment:
-    """Judge one point, by its requests if it has records and otherwise by its summary."""
+    """Judge whether one point met the SLO, from its request records or else its percentiles."""
     limits = {"ttft": goal.slo_ttft_ms, "itl": goal.slo_itl_ms}
     limits = {name: limit for name, limit in limits.items() if limit}
     judge = _from_records if point.latencies else _from_summary
@@ -134,8 +143,8 @@ def _from_records(
     """Judge a point by the share of its worst tenant's requests that were within the limits."""
     # A failed request is counted as a miss here, so failures hide nothing.
     flags = {name: readings.flags([point], f"{name}_p50_ms") - {"errors"} for name in limits}
-    # Measured tenants start together, so it is slow replies that make them end far apart. A request
-    # that was too slow even so is a miss: otherwise the worst overload would never count as one.
+    # Measured tenants start together, so a low overlap comes from slow replies. That flag must not
+    # hide a miss of the SLO, or the worst overload would never count as one.
     harmless = {"low_overlap"} if point.get("origin") == "measured" else set()
     excluded = [name for name, codes in flags.items() if codes - harmless]
     if limits and len(excluded) == len(limits):
@@ -207,7 +216,7 @@ def _from_summary(
 def _stated_percentiles(
     point: PointFacts, name: str, readings: Readings
 ) -> tuple[dict[int, float], set[str]]:
-    """Return a latency's usable percentiles by rank, and the flags that exclude the others."""
+    """Return a point's usable p50 and p99 of TTFT or ITL, and the flags that exclude either."""
     known, flags = {}, set[str]()
     for rank in _RANKS:
         column = f"{name}_p{rank}_ms"
@@ -244,9 +253,9 @@ class NoCapacity(ReasonCode):
 
 
 class CapacityCaveat(ReasonCode):
-    """What weakens an arm's capacity, as a clause that can follow "For this arm,".
+    """A reason to doubt an arm's throughput within the SLO, worded to follow "For this arm,".
 
-    A name in lower case is the caveat's stored code.
+    A member's name, in lower case, is the code under which the caveat is stored.
     """
 
     LOST_ROUNDS = "{lost} of {rounds} rounds gave no result ({why})"
@@ -261,7 +270,7 @@ class CapacityCaveat(ReasonCode):
 
 @dataclass
 class Capacity:
-    """What an arm's rounds show of its throughput within an SLO."""
+    """The most throughput that an arm gave within an SLO in each round, with misses and caveats."""
 
     # By round and load, the throughput and verdict of each load that met the SLO and counts.
     passed: dict[int, dict[float, tuple[Reading, Attainment]]] = field(default_factory=dict)
@@ -293,7 +302,10 @@ class Capacity:
         return all(each.limit == math.inf for each in self.counted.values())
 
     def is_unknown_at(self, load: float) -> bool:
-        """Tell whether this load is above a round's passes and below its first miss."""
+        """Tell whether some round leaves it open if this load meets the SLO.
+
+        That is so when the load lies above the round's highest pass and below its first miss.
+        """
         return any(
             max(self.passed[number]) < load * (1 - 1e-3) and load < self.counted[number].limit
             for number in self.best
@@ -311,7 +323,7 @@ class Capacity:
         return any(caveat.code is code for caveat in self.caveats)
 
     def mean(self, column: str, readings: Readings) -> float | None:
-        """Return the mean of another metric at the ranked load, leaving out excluded points."""
+        """Return the mean of a metric at the load where the arm is ranked, less excluded points."""
         values = [
             [point.get(column) for point in reading.points if not readings.flags([point], column)]
             for reading in self.best.values()
@@ -322,7 +334,11 @@ class Capacity:
 
 
 def common_throughput(arms: Sequence[Arm]) -> str:
-    """Return the most reliable kind of throughput among the kinds that the most arms have."""
+    """Return the name of the throughput metric by which these arms are compared.
+
+    Measured arms use `tokens_per_s`. If some are imported, it is the kind that the most arms have,
+    and the most reliable kind in a tie.
+    """
 
     def arms_with(kind: str) -> int:
         has = (any(p.get(kind) is not None for r in arm.runs for p in r.points) for arm in arms)
@@ -332,7 +348,10 @@ def common_throughput(arms: Sequence[Arm]) -> str:
 
 
 def capacities(arms: Sequence[Arm], goal: Goal, readings: Readings) -> dict[Arm, Capacity]:
-    """Return the capacity of each arm of one scenario."""
+    """Find the most throughput that each of these comparable arms gives within the goal's SLO.
+
+    With no SLO, only loads up to the highest one that all the arms share are considered.
+    """
     figure, by_arm = common_throughput(arms), {arm: Capacity() for arm in arms}
     ceiling = math.inf if goal.has_slo else _highest_common_load(arms, figure, readings)
     for arm in arms:
@@ -355,11 +374,11 @@ def capacities(arms: Sequence[Arm], goal: Goal, readings: Readings) -> dict[Arm,
 
 
 def _choose_levels(capacity: Capacity, is_open_loop: bool) -> None:
-    """Choose the load at which each round is ranked, and fill in `capacity.best`.
+    """Choose the load whose throughput represents each round, and store it in `capacity.best`.
 
-    A closed loop gets one load for all rounds, since each round's best would add up their luck. An
-    open loop gets each round's highest pass, since its throughput rises with its rate and each
-    round may search other rates.
+    A closed loop gets one load for all rounds, since taking each round's best would favour lucky
+    values. An open loop gets each round's highest load that met the SLO, since its throughput rises
+    with its rate and each round may search other rates.
     """
     loads = {number: max(passes) for number, passes in capacity.passed.items()}
     if loads and not (is_open_loop or capacity.misses):
@@ -383,9 +402,10 @@ def _choose_levels(capacity: Capacity, is_open_loop: bool) -> None:
 
 
 def _best_load(capacity: Capacity) -> float | None:
-    """Return the load with the most throughput among those that no round missed and most passed.
+    """Return the load with the highest mean throughput among those that met the SLO, or None.
 
-    To ask for a pass in every round would let one excluded point push the arm to a lower load.
+    A load qualifies if no round missed the SLO there and most rounds met it. To ask for a pass in
+    every round would let one excluded point push the arm to a lower load.
     """
     values = defaultdict(list)
     for samples in capacity.passed.values():
@@ -427,7 +447,7 @@ def _add_round(
     readings: Readings,
     ceiling: float,
 ) -> None:
-    """Judge one run at each load up to `ceiling`, and add the result to `capacity`."""
+    """Judge one run against the SLO at each load up to `ceiling`, and record it in `capacity`."""
 
     def at(*loads: float) -> str:
         return at_loads(loads, arm.is_open_loop)
@@ -493,7 +513,10 @@ def _why_no_level(run: RunFacts, readings: Readings) -> Reason:
 def _attainment(
     run: RunFacts, points: Sequence[PointFacts], goal: Goal, readings: Readings
 ) -> Attainment:
-    """Judge one load of a run. A pass is not accepted if a planned trial or GPU is missing."""
+    """Judge whether a run met the SLO at one load. With no SLO, every load passes.
+
+    A pass becomes unknown if a planned trial or GPU was not measured.
+    """
     if not goal.has_slo:
         return Attainment(True, SloReason.NO_SLO.of())
     judged = attainment(points, goal, readings)
@@ -504,6 +527,9 @@ def _attainment(
 
 
 def _may_pass_above(judged: Mapping[float, Attainment]) -> bool:
-    """Return whether higher loads outweigh a miss at the lowest, or would by their medians."""
+    """Tell whether more loads met the SLO above the lowest misses than there are such misses.
+
+    A load that has only median latencies counts as met if those are within the limits.
+    """
     met = {load: each.median_is_within or each.met for load, each in judged.items()}
     return bool(count_loads(met).passed)

@@ -68,7 +68,7 @@ def status_sentence(study: StudyFacts) -> str | None:
 
 
 def _merged(caveats: Sequence[Caveat], scenarios: int) -> list[Caveat]:
-    """Replace a caveat that every scenario has by a single one for the whole study."""
+    """Merge a caveat that is repeated for every scenario into one for the whole study."""
     alike = defaultdict(list)
     for caveat in caveats:
         alike[caveat._replace(scenario=None)].append(caveat)
@@ -99,7 +99,7 @@ def _status_caveats(study: StudyFacts) -> Iterator[Caveat]:
 
 
 def _failure(study: StudyFacts) -> str:
-    """Return a study's failure, less the runs that were unfinished then and have succeeded."""
+    """Return a study's failure message, less its mentions of runs that have since succeeded."""
     outdated = {
         run_outcome(run.arm, run.round, "running")
         for run in study.runs
@@ -141,7 +141,7 @@ def _audit_caveats(scenarios: Mapping[str, Sequence[Arm]], readings: Readings) -
 
 
 def _flagged(arm: Arm, readings: Readings) -> Iterator[_Flagged]:
-    """Yield each flag of each point, with only those metrics that it really excludes there."""
+    """Yield the audit flags of an arm's points, each narrowed to the metrics it really excludes."""
     for run in arm.runs:
         for point in run.points:
             level = [each for each in run.points if each.load == point.load]
@@ -155,7 +155,10 @@ def _flagged(arm: Arm, readings: Readings) -> Iterator[_Flagged]:
 def _excluded_by(
     flag: Flag, point: PointFacts, level: Sequence[PointFacts], readings: Readings
 ) -> tuple[str, ...]:
-    """Return the metrics that a flag excludes at a point. `level` is all points of its load."""
+    """Return the metrics that an audit flag really excludes at a point.
+
+    `level` is all of the run's points at that load, which together may have enough requests.
+    """
     if set(flag.bars) == set(FIGURES):
         return flag.bars
     bars = tuple(name for name in FIGURES if name in flag.bars and point.get(name) is not None)
@@ -169,7 +172,7 @@ def _excluded_by(
 
 
 def _flag_caveat(flagged: Sequence[_Flagged], arms: Sequence[Arm]) -> Caveat:
-    """Build one caveat for points that share a flag and the metrics that it excludes."""
+    """Build the caveat that says which metrics one audit flag excludes, where, and why."""
     code, reason, bars = flagged[0].flag
     cause = causes([code])
     # Some reasons begin with the cause's own words.
@@ -191,7 +194,10 @@ def _metrics_in_words(bars: Sequence[str]) -> str:
 
 
 def _where(findings: Sequence[_Flagged], arms: Sequence[Arm]) -> tuple[tuple[str, ...], str]:
-    """Return the names of the arms that have these points, and the points in words."""
+    """Return the names of the arms with flagged points, and a phrase that locates the points.
+
+    An example of the phrase is "mps at 8 concurrent requests in round 2".
+    """
     flagged = {each.point.point_id for each in findings}
     places: dict[str, dict[str, None]] = defaultdict(dict)
     for arm in arms:

@@ -31,7 +31,10 @@ class Pairing:
 
     @classmethod
     def of(cls, arm: Series, base: Series) -> "Pairing | None":
-        """Pair the rounds that both have, or return None. Excluded rounds are a last resort."""
+        """Pair an arm's readings with a baseline's by round, or return None if they share none.
+
+        Rounds that the audit has excluded are used only if there are no others.
+        """
         pairs = [(arm[number], base[number]) for number in arm if number in base]
         used = [pair for pair in pairs if not (pair[0].barred_by or pair[1].barred_by)] or pairs
         sides = [pair[0] for pair in used], [pair[1] for pair in used]
@@ -54,7 +57,10 @@ class Pairing:
 
     @cached_property
     def _ratios(self) -> list[float]:
-        """The ratio in each round. It is empty if any value is 0 or the energy methods differ."""
+        """The arm's value over the baseline's, in each round.
+
+        It is empty if any value is 0, or if the two measured energy by different methods.
+        """
         if self._mixes_methods:
             return []
         pairs = [(arm.value, base.value) for arm, base in zip(self.arm, self.base, strict=True)]
@@ -62,7 +68,7 @@ class Pairing:
 
     @cached_property
     def ratio(self) -> float | None:
-        """The arm over the baseline, as the geometric mean of the rounds' ratios.
+        """The arm's value divided by the baseline's, as the geometric mean over the rounds.
 
         If a value is 0, it is the ratio of the two means instead.
         """
@@ -106,7 +112,10 @@ class _Comparison(NamedTuple):
 def comparison_rows(
     arms: Sequence[Arm], baselines: Sequence[str], readings: Readings, margin_pct: float
 ) -> list[ComparisonRow]:
-    """Return a row for each arm, baseline, basis, load and metric that can be compared."""
+    """Compare each arm with its baselines, giving a ratio and verdict for each load and metric.
+
+    Loads are matched both per device and per tenant. All p-values are adjusted together.
+    """
     comparisons = [
         each
         for arm in arms
@@ -114,7 +123,7 @@ def comparison_rows(
         if base.name != arm.name and arm.is_open_loop == base.is_open_loop
         for each in _pairings(arm, base, readings)
     ]
-    # With equally many tenants, the bases per device and per tenant share one pairing and test.
+    # With equally many tenants, the comparisons per device and per tenant share a single test.
     tests = {
         p: p.spread for p in (each.pairing for each in comparisons) if p.spread and not p.barred_by
     }
@@ -197,7 +206,11 @@ def _row(
 def _verdict(
     pairing: Pairing, adjusted: tuple[float, float] | None
 ) -> tuple[ComparisonVerdict, str | None]:
-    """Return a verdict and its note, from the adjusted p-values of difference and equivalence."""
+    """Say whether an arm is better than, worse than or equivalent to its baseline, with a note.
+
+    `adjusted` has the adjusted p-values of the tests for a difference and for equivalence. The
+    verdict may also be that it is too close to call, has no interval, or is excluded.
+    """
     verdict: ComparisonVerdict
     note = None
     if pairing.barred_by:

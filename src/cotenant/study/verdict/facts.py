@@ -40,7 +40,10 @@ TAILS: tuple[str, ...] = ("ttft_p99_ms", "itl_p99_ms")
 
 
 class Latencies(NamedTuple):
-    """The latencies of one tenant's measured requests. Failed is infinite; unknown is NaN."""
+    """The TTFT and ITL of each of one tenant's measured requests, in ms.
+
+    A failed request has infinite latencies, and an unknown latency is NaN.
+    """
 
     ttft_ms: NDArray[np.float64]
     itl_ms: NDArray[np.float64]
@@ -135,7 +138,7 @@ class StudyFacts:
     def absent_arms(self) -> list[str]:
         """The arms that were planned and have no run.
 
-        A search for the most tenants has none, since it lists counts that it need not run.
+        It is empty in a search for the most tenants, which plans counts that it may never need.
         """
         ran = {run.arm for run in self.runs}
         listed = [] if self.settings.get("max_tenants") else self.arm_names

@@ -28,7 +28,10 @@ _Level = tuple[float, str, str | None]
 
 
 def history_entries(arms: Sequence[Arm], readings: Readings) -> list[HistoryEntry]:
-    """Return an entry for each measured run, load and metric that is not excluded."""
+    """Return the values to track for regressions: one for each measured run, load and metric.
+
+    Values that the audit has excluded are left out.
+    """
     runs = {run.run_id: run for arm in arms for run in arm.runs}
     return [
         {
@@ -48,9 +51,9 @@ def history_entries(arms: Sequence[Arm], readings: Readings) -> list[HistoryEntr
 
 
 def series_of(run: RunFacts) -> str:
-    """Return the id of a run's series, which is a hash of its mode, node and settings.
+    """Return a hash of a run's mode, node and settings, which identifies its repeats over time.
 
-    A param at its default is left out, so that adding a param does not end every series.
+    A param at its default is left out, so that adding a new param does not change every hash.
     """
     fields = RunParams.model_fields
     kept = {
@@ -63,11 +66,12 @@ def series_of(run: RunFacts) -> str:
 
 
 def judge_series(entries: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Compare each entry of one series with earlier ones, and return it with a verdict.
+    """Check repeated runs of one setup for regressions, and return each entry with a verdict.
 
-    The entries come oldest first, each with `versions` and an `occasion`, the id of its study or
-    lone run. The runs of one occasion are judged together. Regressed runs are left out of the
-    reference, so a regression is reported until the good runs have aged out of it.
+    An entry is one metric of a run at one load. The entries come oldest first, each with `versions`
+    and an `occasion`, the id of its study or lone run. The runs of one study are tested together
+    against the earlier runs. Regressed runs are left out of that reference, so a regression is
+    reported until the good runs have aged out of it.
     """
     occasions: dict[object, dict[_Level, list[Mapping[str, Any]]]] = {}
     for entry in entries:

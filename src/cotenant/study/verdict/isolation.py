@@ -40,7 +40,7 @@ class Isolation(NamedTuple):
 
     @property
     def reason(self) -> str:
-        """The finding on crashes in words, and that on slowdowns too if crashes do no harm."""
+        """Why the arm does or does not survive crashes, and if it does, the same for slowdowns."""
         return "; ".join(
             dict.fromkeys(finding.reason for finding in self[: 2 if self.crashes.holds else 1])
         )
@@ -62,7 +62,11 @@ def isolation_of(arm: Arm) -> Isolation:
 def _finding(
     arm: Arm, needed: Sequence[str], bad: Collection[str], good: Collection[str], harm: str
 ) -> IsolationFinding:
-    """Find that isolation holds if no trial was `bad` and each needed fault had a `good` one."""
+    """Decide from an arm's fault trials whether one kind of isolation holds.
+
+    It fails if any trial's verdict is in `bad`. It holds if each fault in `needed` has a verdict in
+    `good`, and is otherwise unknown. `harm` is the verb for the reason, such as "slowed".
+    """
     if failed := sorted({cell.fault for cell in arm.faults if cell.verdict in bad}):
         return IsolationFinding(False, f"a neighbour was {harm} by {', '.join(failed)}")
     passed = {cell.fault for cell in arm.faults if cell.verdict in good}

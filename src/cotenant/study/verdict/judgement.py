@@ -1,4 +1,4 @@
-"""The entry point of this package: everything that follows from a study's stored results."""
+"""Computes a study's audit, comparisons, ranking and advice. It is the package's entry point."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -59,7 +59,10 @@ class Judgement:
 
     @cached_property
     def slo_verdicts(self) -> list[SloVerdictRow]:
-        """Whether each point met the SLO that it ran with. The views read this, and so agree."""
+        """Whether each point met the SLO that it ran with.
+
+        It is stored for the SQL views to read, so that they agree with the report.
+        """
         return [
             {"point_id": point.point_id, "met": point_attainment(point, goal, self.readings).met}
             for run in self.study.runs
@@ -77,7 +80,7 @@ class Judgement:
 
     @cached_property
     def standings(self) -> list[StandingRow]:
-        """Each arm's standing, with its scenario's headline and the arm's caveats."""
+        """Each arm's row of the ranking, with its caveats and the recommendation's headline."""
         headlines = {each.scenario: each.headline for each in self.advice}
         return [
             {
@@ -143,7 +146,7 @@ class Judgement:
 
     @cached_property
     def ranking(self) -> list[RankedArm]:
-        """Each arm's standing with its coded reason, by scenario and with the best first."""
+        """Each arm's rank and the reason for it, grouped by scenario and with the best first."""
         return rank_arms(self.study, self._capacities, self._goal_of, self.readings)
 
     @cached_property
@@ -151,6 +154,9 @@ class Judgement:
         return caveats_of(self.study, self.arms, self._capacities, self.readings)
 
     def _goal_of(self, arm: Arm) -> Goal:
-        """Return an arm's goal: the study's, overridden by the arm's and then by the caller's."""
+        """Return the SLO and other goals by which an arm is judged.
+
+        The arm's own settings override the study's, and the caller's choices override both.
+        """
         arm_settings = arm.example.settings if arm.example.origin == "measured" else {}
         return Goal.from_settings({**self.study.settings, **arm_settings, **self._chosen})

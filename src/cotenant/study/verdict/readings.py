@@ -38,7 +38,10 @@ Series = Mapping[int, Reading]
 
 
 class Readings:
-    """Reads a study's metrics, with the audit's exclusions. Unverified points are left out."""
+    """Reads a study's metrics from its points, and marks those that the audit has excluded.
+
+    Points whose sharing mode was not verified are left out.
+    """
 
     def __init__(self, audit: Audit) -> None:
         self.audit = audit
@@ -143,7 +146,7 @@ def estimate(series: Series) -> MetricEstimate:
 
 
 def estimate_rows(arms: Sequence[Arm], readings: Readings) -> list[EstimateRow]:
-    """Return a row for each arm, load and metric."""
+    """Return each arm's metrics at each load, combined over rounds and with 95% intervals."""
     return [
         {
             **arm.labels,

@@ -90,7 +90,7 @@ class ComparisonRow(ArmLabels):
 
 
 class RankingRow(ArmLabels):
-    """An arm's standing and its metrics at the load that counts, before any caveat is added."""
+    """An arm's rank and its metrics at the load where it is ranked, without the caveats."""
 
     standing: Standing
     reason: str
@@ -116,7 +116,7 @@ class CaveatColumns(TypedDict):
 
 
 class StandingRow(RankingRow, CaveatColumns):
-    """An arm's standing, with its scenario's headline and the caveats that apply to the arm."""
+    """An arm's row of the ranking, with its caveats and the headline of the recommendation."""
 
     headline: str
 

@@ -41,7 +41,7 @@ _ISOLATION_SENTENCES = {
 
 
 class PlaceReason(ReasonCode):
-    """Why an arm has its standing."""
+    """Why an arm is ranked as it is, such as being clearly the highest or too close to call."""
 
     CLEARLY_HIGHEST = "clearly the highest"
     NOT_CLEARLY_HIGHEST = "the highest, but not clearly so"
@@ -61,7 +61,7 @@ class PlaceReason(ReasonCode):
 
 
 class SoleCandidate(ReasonCode):
-    """What is said of an arm that has no rival. Each follows "it", or the arm's name."""
+    """Phrases for the only arm left in a ranking. Each can follow "it" or the arm's name."""
 
     MET_SLO_BUT = "met the SLO, but {reservation}"
     MET_SLO_BUT_MISSED_BELOW = "met the SLO, but missed it at a lower load"
@@ -71,7 +71,7 @@ class SoleCandidate(ReasonCode):
 
 
 class Reservation(ReasonCode):
-    """Why the highest arm is not recommended. Each is a clause that can follow "but"."""
+    """Why the arm with the most throughput is not recommended, worded to follow "but"."""
 
     LOST_ROUNDS = "some of its rounds gave no result"
     MISSED_AT_LOWER_LOAD = "it missed the SLO at a lower load"
@@ -83,14 +83,14 @@ class Reservation(ReasonCode):
 
 
 class Place(NamedTuple):
-    """An arm's standing, and the reason for it."""
+    """An arm's outcome in the ranking, such as "recommended" or "misses_slo", and the reason."""
 
     standing: Standing
     reason: Reason
 
 
 class RankedArm(NamedTuple):
-    """An arm's row of the standings, with the coded reason that the row gives in words."""
+    """An arm's row of the ranking, with its reason as an object that code can branch on."""
 
     row: RankingRow
     reason: Reason
@@ -103,7 +103,10 @@ def rank_arms(
     goal_of: Callable[[Arm], Goal],
     readings: Readings,
 ) -> list[RankedArm]:
-    """Return every arm with its standing, by scenario and with the best first."""
+    """Rank the arms of each scenario by their throughput within the goal, the best first.
+
+    Arms that fail the goal or cannot be judged come last, each with the reason.
+    """
     ranked: list[RankedArm] = []
     for peers in by_scenario(capacities).values():
         goal = goal_of(peers[0])
@@ -140,9 +143,9 @@ def _listing_order(ranked: RankedArm) -> tuple[int, float]:
 
 
 def _carry_misses_up(capacities: Mapping[Arm, Capacity]) -> None:
-    """Count a miss with fewer tenants as a miss with more tenants in the same round.
+    """Mark an arm as missing the SLO in a round where the same setup with fewer tenants did.
 
-    A search that misses with some count never tries a higher one in that round.
+    A search for the most tenants never tries a higher count after a miss, so it has no result.
     """
     for fewer, more in permutations(capacities, 2):
         is_same = fewer.variant | {"tenants": None} == more.variant | {"tenants": None}
@@ -153,7 +156,10 @@ def _carry_misses_up(capacities: Mapping[Arm, Capacity]) -> None:
 
 
 def _disqualification(arm: Arm, capacity: Capacity, goal: Goal) -> Place | None:
-    """Return the place of an arm that fails the goal or cannot be judged, or else None."""
+    """Return why an arm is out of the ranking, or None if it qualifies.
+
+    It is out if it misses the SLO, lacks proof of the isolation asked for, or has no throughput.
+    """
     needed: IsolationFinding | None = getattr(isolation_of(arm), goal.isolation, None)
     if needed and needed.holds is False:
         return Place("ruled_out", PlaceReason.ISOLATION.of(finding=needed.reason))
@@ -173,7 +179,7 @@ def _disqualification(arm: Arm, capacity: Capacity, goal: Goal) -> Place | None:
 def _rank(
     candidates: Mapping[Arm, Capacity], margin_pct: float, has_slo: bool, per_tenant: bool
 ) -> tuple[Arm, dict[Arm, Place]]:
-    """Return the highest arm, and the places of the others.
+    """Return the arm with the most throughput, and how surely each other arm is behind it.
 
     The leader is picked after the fact, so the tests of all pairs are adjusted together.
     """
@@ -217,7 +223,10 @@ def _rank(
 def _reservation(
     study: StudyFacts, leader: Capacity, others: Mapping[Arm, Place], unranked: Sequence[str]
 ) -> Reason | None:
-    """Say why the highest arm cannot be recommended, as a clause that can follow "but"."""
+    """Say why the arm with the most throughput cannot be recommended, or return None.
+
+    The reason is a clause that can follow "but".
+    """
     standings = {standing for standing, _ in others.values()}
     named = listed(unranked) if 0 < len(unranked) <= 2 else f"{len(unranked)} others"
     applies = {
@@ -234,7 +243,10 @@ def _reservation(
 
 
 def _leaders_place(others: Mapping[Arm, Place], reservation: Reason | None) -> Place:
-    """Place the highest arm. It is recommended only with no close rival and no reservation."""
+    """Decide whether the arm with the most throughput is recommended, only leads, or is tied.
+
+    It is recommended only if no rival is too close to call and there is no `reservation`.
+    """
     if any(standing == "too_close_to_call" for standing, _ in others.values()):
         return Place("too_close_to_call", PlaceReason.NOT_CLEARLY_HIGHEST.of())
     if reservation:
@@ -245,7 +257,10 @@ def _leaders_place(others: Mapping[Arm, Place], reservation: Reason | None) -> P
 def _lone_place(
     reservation: Reason | None, goal: Goal, others_are_out: bool, has_unranked: bool
 ) -> Place:
-    """Place the only arm that qualifies. With no rival, it is never said to lead."""
+    """Decide whether the only arm that qualifies is recommended, or just the only candidate.
+
+    With no rival, it is never said to lead.
+    """
     if goal.has_slo and reservation and reservation.code is Reservation.MISSED_AT_LOWER_LOAD:
         code = SoleCandidate.MET_SLO_BUT_MISSED_BELOW
     elif goal.has_slo and reservation:

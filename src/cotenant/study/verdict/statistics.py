@@ -76,9 +76,9 @@ def prediction_bound(values: Sequence[float], probability: float, *, upper: bool
 
 
 def log_mean(values: Sequence[float]) -> LogMean | None:
-    """Return the mean of the values' logarithms, or None if they show no noise.
+    """Return the mean of the values' logarithms, with its standard error.
 
-    That takes two or more values, all above 0 and not all the same.
+    It is None unless there are two or more values, all above 0 and not all the same.
     """
     if len(values) < 2 or min(values) <= 0:
         return None

@@ -83,7 +83,7 @@ def at_loads(loads: Iterable[float], is_open_loop: bool) -> str:
 
 
 def causes(flags: Iterable[str]) -> str:
-    """Say why these flags exclude a metric, as a clause that can follow "because"."""
+    """Put audit flags into words that can follow "because", such as "requests failed"."""
     return listed(
         _CAUSES.get(flag, f"the audit found {flag.replace('_', ' ')}") for flag in sorted(flags)
     )
