@@ -24,7 +24,7 @@ class DisturbedError(CotenantError):
 
 
 class NoRoomError(CotenantError):
-    """A disk is full; the message names the place."""
+    """A disk is full. The message says what could not be written, and where."""
 
 
 def causes_of(error: BaseException) -> Iterator[BaseException]:

@@ -115,7 +115,10 @@ def _replacing(path: Path, private: bool) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def _overwriting(path: Path) -> Iterator[IO[bytes]]:
-    """Write over a file that cannot be replaced, after reserving the disk space for it."""
+    """Yield a temporary file, and then copy it over `path`, which cannot be replaced.
+
+    The disk space is reserved first, so that a full disk leaves the earlier content intact.
+    """
     with path.open("r+b") as target, tempfile.TemporaryFile() as temporary:
         yield temporary
         earlier_size = path.stat().st_size

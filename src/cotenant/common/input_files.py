@@ -84,7 +84,10 @@ def parse_mapping(content: bytes, source: str, is_bundled: bool = False) -> dict
 
 
 def parse_yaml(text: str, source: str, is_bundled: bool = False) -> Any:
-    """Parse one YAML document. The limits are not checked for a file that ships with cotenant."""
+    """Parse one YAML document, and refuse it if it is too deep or has too many values.
+
+    These checks are skipped if `is_bundled`, which means that the file ships with cotenant.
+    """
     if text.lstrip().startswith("{") and _is_json(text):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, which YAML forbids.
     with _as_input_errors(text, source):
@@ -104,7 +107,10 @@ def parse_yaml_stream(text: str, source: str) -> Iterator[Any]:
 
 
 def within_limits(data: dict[str, Any], source: str) -> dict[str, Any]:
-    """Check parsed data, such as a DAG run's conf, against a file's limits, and return it."""
+    """Return parsed data unchanged, or refuse it if it is too large, too deep or holds a NUL.
+
+    This applies the limits on a user's file to other input, such as a DAG run's conf.
+    """
     pending: list[tuple[object, int]] = [(data, 1)]
     count, characters = 1, 0
     while pending:
@@ -135,7 +141,7 @@ def _is_json(text: str) -> bool:
 
 
 class _Loader(_SafeLoader):  # type: ignore[misc]
-    """The safe loader, but without repeated keys and without octal or base-60 numbers."""
+    """PyYAML's safe loader, but it refuses repeated keys and leaves 010 and 1:1 as text."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()

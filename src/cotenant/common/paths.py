@@ -26,7 +26,7 @@ def resolve_folder(setting: str, value: str) -> Path:
 
 
 def cache_dir() -> Path:
-    """Return the folder of downloads, which all of this user's home folders share."""
+    """Return the folder of downloads, which is the same whatever COTENANT_HOME is."""
     return platformdirs.user_cache_path("cotenant").resolve()
 
 

@@ -11,7 +11,7 @@ _NUL = re.compile(rb"(?<!\\)(?:\\\\)*\\u0000")
 
 
 def decode_json(content: bytes, shape: type[T]) -> T:
-    """Decode JSON into `shape`, or raise ValueError.
+    """Decode JSON into the type `shape`, or raise ValueError.
 
     NUL characters are refused here. msgspec itself refuses NaN and half a surrogate pair.
     """

@@ -19,7 +19,10 @@ def printable(text: str) -> str:
 
 
 def number(value: float | Decimal | None) -> str:
-    """Format a number with three significant digits, or with all of a longer whole part."""
+    """Format a number with three significant digits, but keep all digits before the point.
+
+    Very large and very small numbers get an exponent, and None becomes a dash.
+    """
     if value is None:
         return UNKNOWN
     value = float(value)
@@ -43,7 +46,7 @@ def duration(seconds: float) -> str:
 
 
 def format_csv(rows: Iterable[Iterable[object]]) -> str:
-    """Return the rows as CSV with Unix line ends. The caller guards cells that are formulas."""
+    """Return the rows as CSV with Unix line ends. Spreadsheet formulas are not escaped here."""
     lines: list[str] = []
     # Before Python 3.13, a carriage return is quoted only if it is part of the line terminator.
     csv.writer(SimpleNamespace(write=lines.append), lineterminator="\r\n").writerows(rows)

@@ -13,14 +13,15 @@ _MAY_BE_PRIVATE = frozenset({"env", "args", "dcgm_url"})
 
 
 def canonical(name: object) -> str:
-    """Return a name as it is compared: without letter case, outer spaces, or `-` versus `_`."""
+    """Return a name in lower case, stripped and with `_` for `-`, for comparing spellings."""
     return str(name).strip().lower().replace("-", "_")
 
 
 def match_name(kind: str, name: object, valid: Collection[str]) -> str:
-    """Return the valid name that `name` spells, or raise InputError with the nearest one.
+    """Return the name in `valid` that equals `name`, ignoring case and `-` versus `_`.
 
-    `kind` says in the message what is being named, such as `mode`.
+    If there is none, raise an InputError that suggests the nearest. `kind` says in the message what
+    is being named, such as `mode`.
     """
     by_canonical = {canonical(candidate): candidate for candidate in valid}
     if canonical(name) in by_canonical:
@@ -36,7 +37,7 @@ def match_name(kind: str, name: object, valid: Collection[str]) -> str:
 
 
 def match_keys(kind: str, given: Mapping[Any, Any], valid: Collection[str]) -> dict[str, Any]:
-    """Return the mapping with its keys validly spelled. Unknown and repeated keys are refused."""
+    """Return the mapping with each key spelled as in `valid`. Refuse unknown or repeated keys."""
     matched: dict[str, Any] = {}
     for key, value in given.items():
         name = key if key in valid else match_name(kind, key, valid)
@@ -47,7 +48,7 @@ def match_keys(kind: str, given: Mapping[Any, Any], valid: Collection[str]) -> d
 
 
 def _match_choice(annotation: object, value: object) -> object:
-    """Return the field's fixed choice that `value` spells in any letter case, or else `value`."""
+    """Return the option of a `Literal` field that equals `value` in any case, or else `value`."""
     if isinstance(value, str) and get_origin(annotation) is Literal:
         return {canonical(each): each for each in get_args(annotation)}.get(canonical(value), value)
     if isinstance(value, list) and get_origin(annotation) is list:

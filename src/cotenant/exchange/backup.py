@@ -148,13 +148,13 @@ def _update_file_uris(connection: Connection, backed_up: Path, artifacts: Path) 
 
 
 def _raw_files(connection: Connection) -> Iterator[tuple[Path, str, int]]:
-    """Yield each listed raw file's path within the store, its URI and its size in bytes."""
+    """Yield each raw file's path in the artifact store, its URI and its size in bytes."""
     for run_id, attempt, name, uri, size in connection.execute(_FILES):
         yield Path(str(run_id), f"attempt-{attempt}", name), uri, size
 
 
 def _copy(source: Path, target: Path, size: int) -> bool:
-    """Copy a raw file if it is local and has the listed size, and tell whether it was copied."""
+    """Copy a raw file if it is local and is `size` bytes long, and tell whether it was copied."""
     if not (source.is_absolute() and source.is_file() and source.stat().st_size == size):
         return False
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -163,7 +163,10 @@ def _copy(source: Path, target: Path, size: int) -> bool:
 
 
 def _copy_new_files(source: Path, target: Path, copied: list[Path]) -> None:
-    """Copy each file that `target` lacks, whole or not at all, and add it to `copied`."""
+    """Copy the files under `source` that `target` lacks, and append their paths to `copied`.
+
+    Each file is copied whole or not at all.
+    """
     for folder, _, names in os.walk(source, onerror=_raise_unless_absent, followlinks=True):
         (destination := target / Path(folder).relative_to(source)).mkdir(
             parents=True, exist_ok=True

@@ -21,7 +21,7 @@ UNNAMED_DEVICE = "device"
 
 @dataclass(frozen=True)
 class RunFacts:
-    """The description of an imported run: its arm, mode, round, device and settings."""
+    """The description of an imported run: its configuration, mode, round, device and settings."""
 
     arm: str
     mode: str
@@ -50,7 +50,7 @@ class Trial(NamedTuple):
 
 @dataclass(frozen=True)
 class Entry:
-    """One imported point, or the trials of one fault, with the input line that it came from."""
+    """One unit of an import, with its input line: a result at one load, or a fault's trials."""
 
     line: int
     cells: Mapping[str, Any]
@@ -81,7 +81,7 @@ class Entry:
         return [uuid5(self.run_id(study_id), case) for case in cases]
 
     def key(self, study_id: UUID) -> UUID:
-        """Return the id that identifies the entry. A study holds at most one entry with each."""
+        """Return the id of the entry's point or first fault trial, which is unique in a study."""
         return self.point_id(study_id) or self.trial_ids(study_id)[0]
 
     @property

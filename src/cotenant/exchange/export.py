@@ -101,7 +101,7 @@ class _StoredRows:
         )
 
     def small_tables(self) -> dict[str, TableData]:
-        """Read every table except the large ones, and refuse a study that is still running.
+        """Read all tables but requests and samples, and refuse a study that is still running.
 
         A run that is exported without its study loses its study id and its round.
         """
@@ -156,7 +156,7 @@ class _StoredRows:
 
 
 def _text_columns(table: Table) -> list[Column[Any]]:
-    """Return the columns of a large table that could hold a private text."""
+    """Return a table's text and JSON columns, the only ones that could hold a secret."""
     return [each for each in table.columns if isinstance(each.type, Text | JSONB)]
 
 
@@ -238,7 +238,10 @@ def _scrubbed(
 
 
 def _write_other_tables(contents: Contents) -> dict[str, str]:
-    """Write the small and the judged tables, and return the hashes of all tables' files."""
+    """Write all tables but requests and samples, and return every table file's SHA-256.
+
+    The derived tables, such as the audit and the comparisons, are computed here.
+    """
     for name, large in contents.large.items():
         large.read(contents.folder / table_file(name))
     for name, data in (_labelled(contents) | judged_tables(contents)).items():
@@ -250,7 +253,7 @@ def _write_other_tables(contents: Contents) -> dict[str, str]:
 def _private_texts(
     contents: Contents, stored: _StoredRows, raw_files: list[tuple[Row, Path]], anonymise: bool
 ) -> PrivateTexts:
-    """Collect the values to scrub from all tables and raw files."""
+    """Collect the secrets, host names and GPU UUIDs in all of a bundle's tables and raw files."""
     found = PrivateTexts()
     for name in contents.tables:
         found.search(contents.rows(name))
@@ -278,7 +281,10 @@ def _private_texts(
 
 
 def _labelled(contents: Contents) -> dict[str, TableData]:
-    """Return the small tables, with the run's labels added to those that hold metrics."""
+    """Return the in-memory tables, with each row of metrics labelled by its run.
+
+    The labels are the configuration (`arm`), the mode, the origin and the device kind.
+    """
     return {
         name: data
         if name not in layout.LABELLED

@@ -38,7 +38,10 @@ def open_bundle(folder: Path) -> Verified:
 
 
 def store_bundles(engine: Engine, bundles: list[Verified]) -> list[bool]:
-    """Store bundles in one transaction and judge them. Return for each whether it was new."""
+    """Store bundles in one transaction, then audit and compare their results.
+
+    Return for each bundle whether it was new to the warehouse.
+    """
     new_files: list[Path] = []
     try:
         with engine.begin() as connection:
@@ -111,9 +114,9 @@ def _save_raw_file(
 
 
 def _is_stored(connection: Connection, contents: Contents) -> bool:
-    """Tell whether the warehouse already holds these results, imported or measured here.
+    """Tell whether the warehouse already holds a bundle's results, imported or measured here.
 
-    If it holds only a part or another state of them, raise an error, so that the two are never
+    If it holds only some of them or a different version, raise an error, so that the two are never
     mixed.
     """
     subject, run_ids = contents.subject_id, [run["run_id"] for run in contents.rows("runs")]

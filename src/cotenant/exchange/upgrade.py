@@ -1,4 +1,4 @@
-"""Upgrades a warehouse: first its schema, then the results that older rules have judged."""
+"""Upgrades a warehouse's schema, then recomputes the verdicts made under older rules."""
 
 from collections.abc import Sequence
 

@@ -117,7 +117,7 @@ def copy_rows(
     rows: Iterable[Sequence[object]],
     columns: Sequence[Column[Any]] = (),
 ) -> None:
-    """Insert rows whose values are in the order of `columns`, by default all the table's."""
+    """Bulk-insert rows with COPY. Values follow the order of `columns`, by default the table's."""
     columns = columns or list(table.columns)
     statement = sql.SQL("COPY {} ({}) FROM STDIN (FORMAT BINARY)").format(
         sql.Identifier(str(table.schema), table.name),

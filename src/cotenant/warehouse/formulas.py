@@ -58,7 +58,8 @@ def cost_per_million_tokens_sql(settings: str, tokens_per_s: str) -> str:
 def cache_hit_pct(point: Mapping[str, Any], tenants: Sequence[Mapping[str, Any]]) -> float | None:
     """Return the percentage of a point's prompt tokens that came from the prefix cache.
 
-    The first known source counts: an imported summary, the requests' usage, the engines' counters.
+    It is taken from an imported summary, or else the requests' usage, or else the engines'
+    counters.
     """
     if (stated := point["stated_cache_hit_pct"]) is not None:
         return float(stated)
@@ -101,14 +102,17 @@ def sample_window(
 
 
 def in_sample_window_sql(start: str, end: str, clock_offset_ms: str, skip_s: int = 0) -> str:
-    """Return the SQL condition that the sample `s` lies in a window, after its first `skip_s`."""
+    """Return the SQL condition that the sample `s` is from `skip_s` seconds past `start` to `end`.
+
+    Both times are first shifted by `clock_offset_ms` to the clock that stamped the samples.
+    """
     offset = f"coalesce({clock_offset_ms}, 0) * interval '1 millisecond'"
     first = f"{start} + interval '{skip_s} second'" if skip_s else start
     return f"s.sampled_at BETWEEN {first} - {offset} AND {end} - {offset}"
 
 
 def throttled_pct(samples: Iterable[Mapping[str, Any]], reasons: int) -> float | None:
-    """Return the percentage of a device's samples in which any bit of `reasons` is set."""
+    """Return the percentage of a GPU's samples with any of the NVML throttle bits in `reasons`."""
     masks = [mask for sample in samples if (mask := sample["clock_event_mask"]) is not None]
     return 100 * fmean(bool(mask & reasons) for mask in masks) if masks else None
 
@@ -119,7 +123,10 @@ def throttled_pct_sql(point: str, clock_offset_ms: str, reasons: int) -> str:
 
 
 def other_cpu_cores(samples: Iterable[Mapping[str, Any]], start: datetime) -> float | None:
-    """Return the mean cores that other programs used, from a window's samples and its start."""
+    """Return the mean CPU cores that programs other than the tenants used in a window.
+
+    Samples of the first second after `start` are skipped, since each covers the second before it.
+    """
     first = start + timedelta(seconds=CPU_SAMPLE_S)
     readings = (sample["other_cpu_cores"] for sample in samples if sample["sampled_at"] >= first)
     cores = [reading for reading in readings if reading is not None]

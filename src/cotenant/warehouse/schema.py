@@ -73,7 +73,7 @@ def view_definitions() -> dict[str, Any]:
 
 
 def _flattened(columns: dict[str, Any]) -> dict[str, str]:
-    """Return a view's column comments, with each shared group expanded into its columns."""
+    """Return each column's comment by name, with nested groups of shared columns flattened."""
     groups = (value if isinstance(value, dict) else {key: value} for key, value in columns.items())
     return {name: comment for group in groups for name, comment in group.items()}
 

@@ -380,7 +380,7 @@ run_events = Table(
 
 
 def _arm_columns(**more_keys: Any) -> list[Column[Any]]:
-    """Return the key and label columns of a row about one arm of a study."""
+    """Return the key and label columns of a table with rows per configuration of a study."""
     keys = {"study_id": Uuid, "scenario": Text, "arm": Text, **more_keys}
     return [
         *(Column(name, kind, primary_key=True) for name, kind in keys.items()),
@@ -570,7 +570,7 @@ METER_KEY = ("job_id", "energy_source", "component")
 
 
 def _meter_columns(*, in_key: bool) -> list[Any]:
-    """Return the columns and the foreign key that tie a row to a meter in `power_trainings`."""
+    """Return the columns and the foreign key that tie a row to a power meter's training."""
     return [
         _required("job_id", Uuid, primary_key=in_key),
         *(_required(name, Text, primary_key=in_key) for name in METER_KEY[1:]),
@@ -643,7 +643,7 @@ power_predictions = Table(
 
 
 def _recording_key(number: str) -> list[Column[Any]]:
-    """Return the primary key of a numbered row in a power recording."""
+    """Return the primary key of a power recording's steps or series: the job, and `number`."""
     return [
         Column("job_id", Uuid, ForeignKey("power_recordings.job_id"), primary_key=True),
         Column(number, Integer, primary_key=True),
@@ -706,7 +706,7 @@ power_samples = Table(
 
 
 def _probe_pod_columns(parent: str = "probe_pods", *more: str) -> list[Any]:
-    """Return the columns and the foreign key that tie a row to a probe's pod or to a section."""
+    """Return the columns and foreign key that tie a row to a probe's pod or its log section."""
     key = ["probe_id", "pod", *more]
     return [
         Column("probe_id", Uuid, primary_key=True),

@@ -86,7 +86,7 @@ def read_sheet(
     max_rows: int = MAX_ROWS,
     max_columns: int = MAX_COLUMNS,
 ) -> Sheet:
-    """Read a table into rows of cleaned text, without the columns that are wholly empty."""
+    """Read a CSV table into rows of cleaned text, without columns that are wholly empty."""
     reader = TableReader(text, source, known, max_rows, max_columns)
     rows = {
         number: list(map(clean_cell, row)) for number, row in chain.from_iterable(reader.batches())
@@ -167,7 +167,7 @@ class TableReader:
                 yield line, self._fit_to_header(line, cells)
 
     def _fit_to_header(self, line: int, row: list[str]) -> list[str]:
-        """Return the row at the header's width. Only empty, unnamed cells may be added or cut."""
+        """Pad or cut a row to the header's width. Refuse it if it lacks or would lose data."""
         width = len(self.header)
         named = max(place for place, name in enumerate(self.header, start=1) if name)
         if len(row) < named or any(row[width:]):
@@ -195,7 +195,7 @@ class _SummaryRows:
         self._first_lines: dict[tuple[int, str], int] = {}
 
     def scan(self, batch: Sequence[NumberedRow]) -> None:
-        """Record the summary labels in a batch of rows."""
+        """Count the cells in a batch of rows that label a total or an average, such as `Sum`."""
         # Searching the joined text rules out nearly every batch at once.
         text = "".join(["".join(row) for _, row in batch]).lower()
         if not any(stem in text for stem in _SUMMARY_STEMS):
@@ -210,9 +210,10 @@ class _SummaryRows:
                         self._first_lines.setdefault(key, line)
 
     def refuse_any(self, source: str, row_count: int, all_rows: Iterable[NumberedRow]) -> None:
-        """Raise InputError for the first summary row among all `row_count` rows, if any.
+        """Raise InputError for the first row of totals or averages that `scan` has seen.
 
-        `all_rows` is a second pass over the table, which is read only to look for a group's name.
+        `row_count` is the number of data rows. `all_rows` is a second pass over the table, which is
+        read only to tell whether the `X` of a label `X total` also stands in that column.
         """
         labels = {key for key, count in self._counts.items() if count < row_count or row_count == 1}
         label_of_group = {
@@ -267,7 +268,7 @@ def _find_header(text: str, source: str, known_names: set[str]) -> tuple[int, st
 
 
 def _first_rows(text: str, separator: str) -> list[NumberedRow]:
-    """Return the rows that may be the header, or none if the separator does not parse."""
+    """Return the first non-empty rows, where the header may be, or none if they do not parse."""
     rows = _split_rows(text, separator, MAX_COLUMNS, strict=False)
     filled = ((line, cells) for line, row in rows if (cells := _clean_row(row)))
     try:
@@ -336,7 +337,7 @@ def bare_name(name: str) -> str:
 
 
 def clean_cell(cell: str) -> str:
-    """Return a cell without outer spaces, stray marks and the apostrophe that guards a formula.
+    """Return a cell without outer spaces, byte-order marks or the apostrophe before a formula.
 
     nvidia-smi's `[N/A]` and its like lose their brackets, so that `is_blank` knows them.
     """
@@ -366,10 +367,11 @@ class Numbers:
         self._mark = marks.pop() if len(marks) == 1 else None
 
     def read(self, cell: str, unit: str = "", heading_unit: str | None = None) -> float:
-        """Return the cell's value in `unit`. Raises ValueError, with the cause.
+        """Return the cell's number converted to `unit`, or raise ValueError with the cause.
 
-        A cell without a unit is in `heading_unit`, which is `unit` by default. If that is empty,
-        the heading names none, and such a cell is refused.
+        A bare number is taken to be in `heading_unit`, the unit in the column's heading, or in
+        `unit` if that is None. If `heading_unit` is "", the heading has no unit and a bare number
+        is refused.
         """
         text = _normalised(cell)
         if units.quantity_of(unit) == "time":
@@ -412,7 +414,10 @@ def _normalised(cell: str) -> str:
 
 
 def _proven_mark(text: str) -> str | None:
-    """Return the decimal mark that a number proves, or None if it has none or is ambiguous."""
+    """Return the decimal mark (`.` or `,`) that a number must be using, or None if unclear.
+
+    `0,5` must use a comma, while `1,200` could be read either way.
+    """
     present = [mark for mark in ".," if mark in text]
     if len(present) != 1:
         return max(present, key=text.rfind, default=None)
@@ -431,17 +436,18 @@ class UnitColumn(NamedTuple):
 
 
 def heading_and_unit(heading: str) -> tuple[str, str]:
-    """Return the heading's key without its unit, and the unit, which may be empty."""
+    """Split a heading into its snake-case name and its unit, which may be empty."""
     return units.split_heading(column_key(heading), heading.rstrip().endswith((")", "]")))
 
 
 def columns_in_other_units(
     headings: Iterable[str], spellings: Mapping[str, tuple[str, str]]
 ) -> dict[str, list[UnitColumn]]:
-    """Return the headings that may stand for each of our columns, such as `TTFT (s)` or `ttft`.
+    """Find the headings that name a known column in another unit, or in none.
 
-    `spellings` gives our name and unit for each known key. Where two keys differ only in their
-    unit, the first is taken.
+    For example, `TTFT (s)` and `ttft` both match `ttft_ms`. `spellings` maps each accepted heading
+    to the column's standard name and unit, and the result is keyed by that name. Where two accepted
+    headings differ only in their unit, the first is taken.
     """
     by_stem: dict[str, list[tuple[str, str]]] = {}
     for key, (name, unit) in spellings.items():

@@ -81,10 +81,10 @@ class Table:
         required: Collection[str],
         max_rows: int,
     ) -> None:
-        """Read the file. `columns` maps our name for each column to its other spellings.
+        """Read the wanted `columns`, which maps each one's name to its other accepted headings.
 
-        Any further column of the file is ignored. A heading may also have another unit than ours,
-        or none if its cells have one.
+        Any further column of the file is ignored. A heading may have another unit than the column's
+        name has, or none if its cells have one.
         """
         self.source = file.name
         names = {spelling: name for name in columns for spelling in (name, *columns[name])}
@@ -120,7 +120,7 @@ class Table:
 
     @property
     def ignored(self) -> list[str]:
-        """The file's headings that match none of our columns."""
+        """The file's headings that match none of the wanted columns."""
         return [each for each in self.headings if each not in self._headings.values()]
 
     def __len__(self) -> int:
@@ -130,7 +130,7 @@ class Table:
         return name in self._headings
 
     def heading(self, name: str) -> str:
-        """Return the heading of one of our columns as the file spells it."""
+        """Return the heading that the file uses for the column `name`."""
         return self._headings.get(name, name)
 
     def only(self, wanted: NDArray[np.bool_]) -> Self:
@@ -158,9 +158,10 @@ class Table:
         default: float | None = None,
         units: tuple[str, str] | None = None,
     ) -> NDArray[np.float64]:
-        """Return a column in its unit. A blank cell is refused, unless there is a `default`.
+        """Return a column as numbers, converted to the unit that its name implies.
 
-        `units` gives the wanted unit and the heading's, where the column's name does not.
+        A cell is refused if it is outside `least` to `most`, has a fraction despite `whole`, or is
+        blank without a `default`. `units` overrides the wanted unit and the unit of the heading.
         """
         unit, heading_unit = units or (_unit_of(name), self._heading_units.get(name))
         given = None if heading_unit == unit else heading_unit
@@ -229,7 +230,7 @@ class Table:
     def _problem(
         self, cell: str, unit: str, heading_unit: str | None, least: float, most: float
     ) -> str:
-        """Return why `numbers` refuses a cell."""
+        """Return why a cell is refused: it is no number, is out of range, or is not whole."""
         try:
             value = self._numbers.read_cell(cell, unit, heading_unit)
         except ValueError as error:
@@ -240,12 +241,15 @@ class Table:
 
 
 def _unit_of(name: str) -> str:
-    """Return the unit of one of our columns, or an empty text for a plain number."""
+    """Return the unit that a column's name implies, such as `ms`, or "" for a plain number."""
     return _UNITS.get(name) or split_heading(name)[1]
 
 
 def _match_headings(headings: list[str], names: Mapping[str, str], source: str) -> dict[str, str]:
-    """Return the file's heading for each of our columns. `names` maps each spelling to ours."""
+    """Return the file's heading for each wanted column, and refuse two for the same column.
+
+    `names` maps each accepted heading to its column's name.
+    """
     by_bare_name = {bare_name(spelling): name for spelling, name in names.items()}
     matched: dict[str, str] = {}
     for heading in headings:
@@ -289,7 +293,7 @@ def _cleaned(chunks: list[_Cells]) -> _Cells:
 
 
 class _ColumnNumbers:
-    """Gives the results of `sheets.Numbers` for a whole column at once."""
+    """Parses a whole column of numbers at once, by the same rules as `sheets.Numbers`."""
 
     def __init__(self, columns: Iterable[_Cells], separator: str) -> None:
         self._numbers = Numbers(
@@ -338,7 +342,7 @@ def _cells_unlike_numbers(cells: _Cells) -> list[str]:
 
 
 def _decimal_mark_samples(cells: _Cells) -> Iterator[str]:
-    """Yield a few cells that prove as much about the decimal mark as the whole column does."""
+    """Yield a few cells of a column that suffice to tell if its decimal mark is `.` or `,`."""
     marked = cells.filter(pc.match_substring_regex(cells, "[.,\uff0e\uff0c]"))
     is_plain = pc.match_substring_regex(marked, _PLAIN)
     evident = marked.filter(pc.and_not(is_plain, pc.match_substring_regex(marked, _AMBIGUOUS)))

@@ -6,12 +6,12 @@ from functools import lru_cache
 
 
 def _scales(scales: dict[str, int | Fraction]) -> dict[str, Fraction]:
-    """Return the size of each unit, from keys that list a unit's spellings between spaces."""
+    """Expand `{"s sec": 1}` to `{"s": 1, "sec": 1}`, so that each spelling has its factor."""
     return {name: Fraction(scale) for names, scale in scales.items() for name in names.split()}
 
 
 def _rates(*things: str) -> dict[str, Fraction]:
-    """Return the size, in events per second, of each unit of the form `thing/time`."""
+    """Return the factor that converts each rate unit, such as `req/min`, to events per second."""
     times = ("s", "sec", "second", "min", "minute", "h", "hr", "hour", "day")
     return {f"{thing}/{time}": 1 / _TIMES[time] for thing in (*things, "") for time in times}
 
@@ -76,7 +76,7 @@ def duration_in_seconds(text: str) -> float | None:
 
 
 def convert(value: float, unit: str, wanted: str) -> float:
-    """Return the value in the wanted unit. Raises ValueError if it has no certain value there."""
+    """Convert `value` from `unit` to `wanted`. Raise ValueError for an unfit or ambiguous unit."""
     ratio = _ratio(unit, wanted)
     try:
         # Convert the decimal digits, so that 1.1 s is exactly 1100 ms.
@@ -86,7 +86,10 @@ def convert(value: float, unit: str, wanted: str) -> float:
 
 
 def converts(unit: str, wanted: str) -> bool:
-    """Tell whether `unit` measures the same quantity as `wanted`, even if its size is ambiguous."""
+    """Tell whether `unit` measures the same quantity as `wanted`, as `s` and `ms` do.
+
+    `GB` counts as memory here, although it is too ambiguous to be converted.
+    """
     quantity = quantity_of(wanted)
     is_memory = quantity == "memory" and _DECIMAL_OR_BINARY.fullmatch(unit)
     return bool(is_memory or _scale(unit, quantity))
@@ -99,7 +102,7 @@ def usual_unit(unit: str) -> str:
 
 @lru_cache(maxsize=1024)
 def quantity_of(unit: str) -> str:
-    """Return what the unit measures, or an empty text if it is not known."""
+    """Return what a unit measures, such as `time` or `power`, or "" for an unknown unit."""
     return next((quantity for quantity in _QUANTITIES if _scale(unit, quantity)), "")
 
 
@@ -137,7 +140,7 @@ def _ratio(unit: str, wanted: str) -> Fraction:
 
 
 def _scale(unit: str, quantity: str) -> Fraction | None:
-    """Return the size of a unit of this quantity, or None if it is not one."""
+    """Return a unit's relative size, such as 60 for `min`, or None if it is not of `quantity`."""
     scales = _QUANTITIES.get(quantity, {})
     if unit in _CASE_MATTERS:
         return None

@@ -77,7 +77,7 @@ class Contents:
     _indexes: dict[tuple[str, ...], dict[object, list[Row]]] = field(default_factory=dict)
 
     def rows(self, table: str, **equal_to: object) -> list[Row]:
-        """Return the rows of a small table whose columns equal the given values."""
+        """Return a table's rows that have the given values. Not for requests or samples."""
         assert table not in self.large
         all_rows = self.tables[table].rows if table in self.tables else []
         if not equal_to:
@@ -110,7 +110,7 @@ class Contents:
 
 
 def provenance_fields(contents: Contents) -> Row:
-    """Return the fields of the provenance that are derived from the bundle's tables."""
+    """Return the fields of `provenance.json` that follow from the tables, such as the credit."""
     study = next(iter(contents.rows("studies")), {})
     return {
         "subject_id": str(contents.subject_id),
@@ -127,7 +127,7 @@ def provenance_fields(contents: Contents) -> Row:
 
 
 class _RequiredFields(msgspec.Struct):
-    """The fields that every provenance must have."""
+    """The fields that every bundle's `provenance.json` must have."""
 
     subject_id: str
     rules: int
@@ -139,7 +139,7 @@ def is_bundle(path: Path) -> bool:
 
 
 def check_hashes(folder: Path) -> tuple[Row, list[str]]:
-    """Return a bundle's provenance, and a problem for each missing, changed or unlisted file.
+    """Return a bundle's `provenance.json`, and a message per missing, changed or unlisted file.
 
     No file outside the folder is read.
     """
@@ -245,10 +245,10 @@ def rerun_of(contents: Contents) -> Rerun | None:
 
 
 def bundled_templates(contents: Contents, shipped_too: bool = False) -> Iterator[tuple[str, bytes]]:
-    """Yield the path and content of each template and trace that the runs' plans hold.
+    """Yield the path in the bundle and the content of each template and trace that its runs used.
 
-    Templates that ship unchanged with this version are skipped, unless `shipped_too` is set. A site
-    is never included.
+    Templates that ship unchanged with this version are skipped, unless `shipped_too` is set. The
+    site's template, which describes the user's cluster, is never included.
     """
     for artifact in contents.rows("artifacts", kind="plan"):
         if artifact["name"] != "plan.json":  # This is the trace that the run replayed.

@@ -110,7 +110,10 @@ class PrivateTexts:
             self.gpu_uuids.update(GPU_UUID.findall(lowered))
 
     def search_json_file(self, path: Path) -> None:
-        """Search a small file as parsed data, and a large one string by string."""
+        """Collect the secrets, host names and GPU UUIDs in a JSON file.
+
+        A small file is parsed whole, and a large one is searched string by string.
+        """
         if path.stat().st_size <= WHOLE_JSON_BYTES:
             with suppress(ValueError):  # A failed run may have left half a file.
                 self.search(json.loads(path.read_bytes()))
@@ -125,7 +128,10 @@ class PrivateTexts:
                         self._search_value(key, json.loads(literal))
 
     def search(self, data: object, key: str = "") -> None:
-        """Collect the private values in parsed JSON or in table rows, which stand under `key`."""
+        """Collect the secrets, host names and GPU UUIDs in parsed JSON or in table rows.
+
+        `key` is the name of the field that holds `data`, which tells whether a string is private.
+        """
         if isinstance(data, dict):
             self._add_secrets(_in_environment(data.get("env")))
             for name, value in data.items():
@@ -192,7 +198,7 @@ class Scrubber:
         self._public: set[str] = set()
 
     def value(self, data: Any) -> Any:
-        """Return a scrubbed copy of a table cell, a row or parsed JSON."""
+        """Return a copy of a cell, a row or parsed JSON with its private values replaced."""
         if isinstance(data, str):
             return self._string(data)
         if isinstance(data, dict):
@@ -234,7 +240,7 @@ class Scrubber:
         )
 
     def _is_public(self, line: str) -> bool:
-        """Tell quickly whether a line of JSON needs no change, as is true of most records."""
+        """Tell quickly whether a line of JSON holds nothing private, as is true of most records."""
         if "\\" in line:
             return False
         try:
@@ -279,7 +285,10 @@ class Scrubber:
         return (literal if after == before else json.dumps(after)) + colon
 
     def _key(self, key: str) -> str:
-        """Scrub a JSON key, unless it is a plain field name: a host may be called `node`."""
+        """Replace the private values in a JSON key, unless it is a plain field name.
+
+        Otherwise a host called `node` would rename every field `node`.
+        """
         return key if re.fullmatch(r"[A-Za-z_]+", key) else self._text(key)
 
     def _whole_value(self, text: str) -> str:
@@ -293,7 +302,7 @@ class Scrubber:
 
 
 def _cached(scrub: Callable[..., str]) -> Callable[..., str]:
-    """Cache the results of `scrub` for short texts. Long ones, such as prompts, fill the memory."""
+    """Wrap `scrub` in a cache for short texts only, since long prompts would fill the memory."""
     cached = lru_cache(maxsize=_MOST_REMEMBERED)(scrub)
     return lambda text, *more: (cached if len(text) <= _LONGEST_REMEMBERED else scrub)(text, *more)
 

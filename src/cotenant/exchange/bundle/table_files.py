@@ -76,7 +76,10 @@ class TableData(NamedTuple):
 
 
 def write_table(table: Table, columns: list[str], batches: Iterable[list[Row]], path: Path) -> None:
-    """Write the Parquet file `path` and its CSV twin. A column that `table` lacks is text."""
+    """Write rows to the Parquet file `path`, and to a CSV file beside it.
+
+    Any of `columns` that `table` does not define is written as text.
+    """
     kinds = {name: _column_type(table, name) for name in columns}
     schema = pa.schema({name: _arrow_type(kind) for name, kind in kinds.items()})
     with (
@@ -213,7 +216,7 @@ def _batch_of(table: Table, stored: Any) -> Batch:
 
 
 def _max_unpacked_bytes(path: Path) -> int:
-    """Return how many bytes a Parquet file may unpack to, given the size of its CSV twin."""
+    """Return the most bytes that a Parquet file may unpack to, from the size of its CSV copy."""
     return _MOST_GROWTH * path.with_suffix(".csv").stat().st_size + 2**20
 
 
@@ -311,7 +314,7 @@ def _decoder(kind: TypeEngine[Any] | None) -> Converter | None:
 
 @dataclass
 class _Group:
-    """The rows of a large table that have the same values in the columns of `GROUPED_BY`."""
+    """An index of the requests or samples that share a run, a tenant and so on (`GROUPED_BY`)."""
 
     values: Row
     positions: Any = field(default_factory=partial(array, "I"))
@@ -337,7 +340,7 @@ class LargeTable:
         self._hashes = self._positions = memoryview(b"")
 
     def read(self, path: Path, csv: CsvCheck | None = None) -> None:
-        """Load the rows of a Parquet file, and pass them to `csv` too. Call this only once."""
+        """Load a Parquet file's rows, and add them to the check `csv`. Call this only once."""
         hashes = array("q")
         for batch in _read_batches(self._table, path):
             data = _decode_batch(self._table, batch)
@@ -390,7 +393,7 @@ class LargeTable:
         )
 
     def groups(self) -> TableData:
-        """Return each distinct combination of the columns in `GROUPED_BY`."""
+        """Return each distinct combination of run, tenant and the other columns in `GROUPED_BY`."""
         return TableData([*GROUPED_BY[self.name]], [each.values for each in self._groups.values()])
 
     def count(self, **equal_to: object) -> int:

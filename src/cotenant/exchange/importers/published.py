@@ -36,7 +36,7 @@ _POINTS = f"""
     ORDER BY r.execution DESC, r.arm, p.load, p.point_id
 """
 
-# This many rows do not agree with a published study's by accident.
+# A table is taken for a copy of a published study if this many of its rows match.
 _ROWS_TO_RECOGNISE = 3
 _ROUNDING = 0.006
 
@@ -57,7 +57,7 @@ def names() -> list[str]:
 
 @cache
 def published_study(name: str) -> PublishedStudy:
-    """Read the published study of this name."""
+    """Load a published study's results and credit from its file in `include/published`."""
     file = yaml.safe_load((bundled_dir() / "include" / "published" / f"{name}.yaml").read_bytes())
     credit = f"{file['credit']}. {file['licence']}. Source: {file['source']}"
     sources = [
@@ -92,7 +92,10 @@ def store_published(engine: Engine, to: Destination) -> Imported:
 
 
 def compare_to_published(connection: Reader, study_or_run: UUID) -> list[Row]:
-    """Return each metric of a rerun with its published value, or nothing if it repeats no study."""
+    """Return each metric of a study or run beside the published value that it reproduces.
+
+    The list is empty if it repeats no published study.
+    """
     points = _measured_points(connection, study_or_run)
     return [
         row | {"study": name, "credit": study.credit}
@@ -104,10 +107,10 @@ def compare_to_published(connection: Reader, study_or_run: UUID) -> list[Row]:
 
 
 def recognise(source: Source) -> tuple[str | None, Row]:
-    """Return the credit and the setup of the published study whose values the source contains.
+    """Detect an imported table that copies a published study, and return its credit and setup.
 
-    The credit is None if there is no such study. The setup is empty unless all of the source's rows
-    are the study's.
+    The credit is None if no study has the same values. The setup, such as the model and the GPU, is
+    empty unless all of the table's rows are that study's.
     """
     fingerprints = [_fingerprint(entry) for entry in source.entries]
     for name in names():
@@ -129,16 +132,19 @@ def recognise(source: Source) -> tuple[str | None, Row]:
 
 
 def _measured_points(connection: Reader, study_or_run: UUID) -> list[Row]:
-    """Return the rankable points, with tenants' percentiles averaged as the published ones are."""
+    """Return a study's or run's valid closed-loop results, to compare with published ones.
+
+    Latency percentiles are averaged over the tenants, as the published ones are.
+    """
     return rows_of(connection, _POINTS, study_or_run)
 
 
 def _pair_up(
     points: Sequence[Row], entries: Sequence[Entry], arms: Mapping[str, Row]
 ) -> Iterator[Row]:
-    """Yield each measured metric with the published value of the same arm, workload and load.
+    """Yield each measured metric with the published one of equal configuration, workload and load.
 
-    `arms` holds the mode and the options of each published arm.
+    `arms` holds the mode and the options of each published configuration.
     """
     groups: dict[tuple[str, int], list[Row]] = {}
     for point in points:
@@ -165,7 +171,7 @@ def _pair_up(
 
 
 def _repeats(point: Row, entry: Entry, arm: Row) -> bool:
-    """Tell whether a measured point repeats a published one: the same arm, workload and load.
+    """Tell whether a measured point has a published one's configuration, workload and load.
 
     Any other differences are listed in the run's `deviations`.
     """
@@ -192,7 +198,11 @@ def _rows(table: dict[str, Any]) -> Iterator[Row]:
 
 
 def _fingerprint(entry: Entry) -> tuple[tuple[object, ...], float]:
-    """Return a key for the entry's position in its study, and one of its values."""
+    """Return a key and a number by which an imported row is matched to a published one.
+
+    They are the configuration and load with the throughput, or else the configuration, fault and
+    verdict with the longest stall in ms.
+    """
     arm = column_key(entry.run.arm)
     if point := entry.point:
         return (arm, point["load"]), next(filter(None, map(point.get, THROUGHPUTS)), 0)

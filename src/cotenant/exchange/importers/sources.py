@@ -35,13 +35,16 @@ _ROW_SETTINGS = (
 def read_sources(
     paths: Sequence[Path], described: Row, judged: Row, phase: str | None = None
 ) -> list[Source]:
-    """Read the files as sources: one for each table, and one for each load tool's results."""
+    """Parse the paths of an import into one `Source` per CSV table and one per load tool.
+
+    `described` holds the user's values for the rows, and `judged` the study's settings.
+    """
     tables, exports, files = [], dict[str, ExportFiles](), defaultdict[str, dict[str, Path]](dict)
     for name, path in _by_name(list(dict.fromkeys(map(_export_or_itself, paths)))).items():
         found_exports, found_files = _results_at(path, name)
         if not (found_exports or found_files):
             tables.append(_read_csv(path, name, described))
-        # A folder may be given beside one that holds it.
+        # The user may name both a folder and its parent, so skip results already found.
         exports |= {
             key: result for key, result in found_exports.items() if result not in exports.values()
         }
@@ -64,7 +67,10 @@ def read_sources(
 
 
 def split_settings(given: Mapping[str, Any]) -> tuple[Row, Row]:
-    """Split the `--set` values into the study's settings and those that describe its rows."""
+    """Validate the `--set` values, and return those for the study and those for its rows.
+
+    The first are the baseline, margin and goal. The second include the mode and the model.
+    """
     known = match_keys("setting", given, [*_STUDY_SETTINGS, *Goal.model_fields, *_ROW_SETTINGS])
     of_study = {key: known[key] for key in _STUDY_SETTINGS if key in known}
     study = StudyParams.parse({"modes": ["any"], "rounds": 1} | of_study, "bad setting")
@@ -88,10 +94,10 @@ def checked_text(value: object) -> str:
 
 
 def study_name(given: str | None, first: Path) -> str:
-    """Return the given name for the study, or else one from the first path.
+    """Return the name for an imported study: the `given` one, or else that of the first path.
 
-    A last word such as `_faults` is dropped, so that a study's tables share one name. The name of a
-    published study is never used.
+    A path's last word such as `_faults` is dropped, so that a study's tables share one name. The
+    name of a published study is never used.
     """
     stem = _escaped(first.resolve().name if first.is_dir() else first.stem)
     name = re.sub(r"(?i)(?<=.)[ _-](throughput|points|faults)$", "", stem)[:MAX_NAME_LENGTH]
@@ -121,7 +127,7 @@ def published_names(paths: Sequence[Path]) -> list[str]:
 
 
 def _notes_on_skipped_files(read: Iterable[Path], given: Sequence[Path]) -> list[str]:
-    """Name the other JSON files in the folders that were searched; one may be a lost result."""
+    """Return a note that lists the unread JSON files beside the results; one may be a result."""
     searched = {path.parent for path in read} - {path.resolve().parent for path in given}
     others = [
         _escaped(path.name)
@@ -133,7 +139,10 @@ def _notes_on_skipped_files(read: Iterable[Path], given: Sequence[Path]) -> list
 
 
 def _export_or_itself(path: Path) -> Path:
-    """Return the folder of a file that belongs to its only AIPerf export, or else the path."""
+    """Replace the path of an AIPerf file by its folder, if that holds just one export.
+
+    Any other path is only resolved.
+    """
     path = path.resolve()
     is_of_export = (
         path.suffix in (".json", ".jsonl", ".csv") and path.is_file() and exports_at(path)
@@ -144,7 +153,10 @@ def _export_or_itself(path: Path) -> Path:
 def _results_at(
     path: Path, name: str
 ) -> tuple[dict[str, ExportFiles], dict[str, tuple[Path, str]]]:
-    """Return AIPerf's exports, and other tools' files with their kinds, by the names to show."""
+    """Find the load tools' results in a file or folder, keyed by their display names.
+
+    Return AIPerf's exports, and then the other tools' files, each with the tool that wrote it.
+    """
     if not path.is_dir():
         if (kind := file_kind(path) or "") in FILE_READERS:
             return {}, {name: (path, kind)}

@@ -1,4 +1,4 @@
-"""Stores sources as one imported study, in one transaction: all of them, or none."""
+"""Stores imported tables and load tools' results as one study, in a single transaction."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -45,7 +45,7 @@ class Destination:
 
 
 class Imported(NamedTuple):
-    """The outcome of an import."""
+    """The outcome of an import: the study that it went into, and which of its inputs were new."""
 
     study_id: UUID
     name: str
@@ -57,7 +57,7 @@ class Imported(NamedTuple):
 
 
 def store_study(engine: Engine, sources: Sequence[Source], to: Destination) -> Imported:
-    """Store the sources in the destination's study, and then compute its verdicts."""
+    """Store parsed tables and results in the study `to`, and then audit and compare them."""
     with engine.begin() as connection:
         Lock.IMPORT.hold(connection)
         imported = _store_under_free_name(connection, sources, to)
@@ -68,7 +68,10 @@ def store_study(engine: Engine, sources: Sequence[Source], to: Destination) -> I
 def _store_under_free_name(
     connection: Connection, sources: Sequence[Source], to: Destination
 ) -> Imported:
-    """Store the sources in the named study or, after a clash, under a numbered name."""
+    """Store the imported data in the named study, or in `NAME-2` and so on if it conflicts.
+
+    A conflict is an error if the user chose the name or asked to replace, or if the study is new.
+    """
     clash, numbers = None, count(2)
     name = to.name
     while True:
@@ -121,15 +124,15 @@ class _ClashError(InputError):
 
 
 class _StudyWriter:
-    """Writes sources into an imported study, within the caller's transaction."""
+    """Writes imported tables and results into one study, within the caller's transaction."""
 
     def __init__(self, connection: Connection, study_id: UUID, name: str) -> None:
         self._connection, self._id, self._name = connection, study_id, name
 
     def add(self, source: Source, replace: bool) -> bool:
-        """Add a source, and return False if the study already holds the same contents.
+        """Store one imported table or set of results. Return False if the study has it already.
 
-        With `replace`, a stored source of the same name is removed first.
+        If the study has other contents under the same name, `replace` removes them first.
         """
         stored = select(imports.c.source, imports.c.digest).filter_by(subject_id=self._id)
         digests = {row.source: row.digest for row in self._connection.execute(stored)}
@@ -152,7 +155,7 @@ class _StudyWriter:
         return True
 
     def stored_lengths(self) -> list[Lengths]:
-        """Return the lengths of the study's runs, the earliest first."""
+        """Return the distinct prompt and reply lengths of the study's runs, the earliest first."""
         query = select(runs.c.settings).filter_by(study_id=self._id)
         stored = self._connection.scalars(query.order_by(runs.c.started_at, runs.c.run_id))
         found = (Lengths(*map(settings.get, Lengths._fields)) for settings in stored)
@@ -162,7 +165,7 @@ class _StudyWriter:
         return _ClashError(f"the study {self._name} already holds {what}")
 
     def _require_no_overlap(self, source: Source) -> None:
-        """Refuse a source that has a point or a fault that the study already holds."""
+        """Refuse an import that has a point or a fault trial that the study already holds."""
         rows = self._connection.execute(select(imported_rows).filter_by(subject_id=self._id))
         taken = {row.point_id or row.trial_ids[0]: row.source for row in rows}
         for entry in source.entries:
@@ -250,7 +253,7 @@ class _StudyWriter:
         )
 
     def _remove(self, source: str) -> None:
-        """Delete all that a source added, and then the runs and files that no source uses."""
+        """Delete the rows imported from `source`, and then the runs and files left unused."""
         key = {"subject_id": self._id, "source": source}
         rows = self._connection.execute(select(imported_rows).filter_by(**key)).all()
         point_ids = [row.point_id for row in rows if row.point_id]
@@ -328,7 +331,7 @@ def _settings(connection: Connection, study_id: UUID, known: Row, sources: Seque
 
 
 def _credit(*credits: str | None) -> str | None:
-    """Join the credits into one text, without dropping or repeating any."""
+    """Join the attributions of imported data with ` | `, leaving out repeats."""
     whole = ""
     for credit in filter(None, credits):
         whole = whole if credit in whole else f"{whole} | {credit}".removeprefix(" | ")

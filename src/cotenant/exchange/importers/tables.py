@@ -1,4 +1,4 @@
-"""Turns an imported table into entries. Each row is a point, or the trials of one arm's fault.
+"""Parses an imported CSV table, whose rows each hold a result at one load or a fault's trials.
 
 A table may use the column names of the `results` views, or other people's names for them. Every
 cell is checked, and the mode and the kind of device are inferred where a table does not state them.
@@ -114,7 +114,7 @@ _MAIN_FIGURES = (*THROUGHPUTS, *LATENCIES)
 # In `results.points`, input_tokens and output_tokens are totals. As params they are lengths.
 _SIGNS_OF_TOTALS = {"pointid", "windowtokens", "cachedtokens", "isl", "osl"}
 _LENGTHS = {"input_tokens": "isl", "output_tokens": "osl"}
-# The scripts that write this column average their tenants' percentiles.
+# A table with this column comes from scripts that average their tenants' percentiles.
 _SIGN_OF_MEANS = "summedtpspergpu"
 
 
@@ -187,14 +187,14 @@ def _is_known(column: str) -> bool:
 
 
 def _our_names(columns: Iterable[str], source: str) -> dict[str, str]:
-    """Return the table's heading for each of our names that it spells exactly."""
+    """Map cotenant's column names to the headings that name them or an alias, in the same unit."""
     return _without_duplicates(
         ((_BY_BARE_NAME[bare_name(each)], each) for each in columns if _is_known(each)), source
     )
 
 
 def names_in(sheet: Sheet) -> dict[str, str]:
-    """Return the table's heading for each of our names, even if it has another unit or none."""
+    """Map cotenant's column names to the table's headings, even those in another unit or none."""
     columns = [column for column in sheet.columns if column not in sheet.skipped]
     exact = _our_names(columns, sheet.source)
     alike = columns_in_other_units((each for each in columns if not _is_known(each)), _UNITS)
@@ -208,7 +208,7 @@ def names_in(sheet: Sheet) -> dict[str, str]:
 
 
 def _without_duplicates(pairs: Iterable[tuple[str, str]], source: str) -> dict[str, str]:
-    """Return the (our name, heading) pairs as a mapping, and refuse two headings for one name."""
+    """Turn (column name, heading) pairs into a mapping, and refuse two headings for one column."""
     found: dict[str, str] = {}
     for ours, column in pairs:
         if found.setdefault(ours, column) != column:
@@ -233,7 +233,7 @@ class Cells:
         return InputError(f"{self.source}{line}: {problem}")
 
     def choice(self, name: str, valid: Collection[str]) -> str | None:
-        """Return the `valid` name that a cell spells, or None if it is blank."""
+        """Return the option in `valid` that the cell `name` holds, None if blank, or raise."""
         try:
             return match_name(name, column_key(self.get(name)), valid) if self.get(name) else None
         except InputError as error:
@@ -261,7 +261,7 @@ def read_cells(sheet: Sheet, names: Mapping[str, str], given: Mapping[str, Any])
 
 
 def read_value(name: str, cell: str, numbers: Numbers, heading_unit: str | None = None) -> Any:
-    """Return a cell's value for one of our columns. Raises ValueError, with the cause."""
+    """Parse and check a cell of the column `name`, or raise ValueError with the cause."""
     if amount := AMOUNTS.get(name):
         return _within(numbers.read(cell, amount.unit, heading_unit), amount)
     if name in ("verified", "slo_met", "rankable", "streaming"):
@@ -284,7 +284,7 @@ def _within(value: float, amount: _Amount) -> float:
 
 
 def _parse_flags(cell: str) -> dict[str, str]:
-    """Return each flag with its reason, from a JSON object or from any kind of list of names."""
+    """Parse a cell of validity flags, a JSON object or a list of names, into reasons by flag."""
     if re.match(r'\{\s*"[^"]*"\s*:', cell):
         if "\\u0000" in cell:
             raise ValueError("it holds a NUL character")
@@ -293,13 +293,13 @@ def _parse_flags(cell: str) -> dict[str, str]:
 
 
 def mode_of(name: str) -> str:
-    """Return our mode that an arm's name clearly means, or else the name itself."""
+    """Return the sharing mode that a name such as `hami_50` stands for, or else the name."""
     key = column_key(name)
     return key if key in _device_kinds() else MODE_OF_ARM.get(key, name)
 
 
 def device_kind_among(modes: Iterable[str]) -> str | None:
-    """Return the kind of device of the known modes among these, or None unless they agree."""
+    """Return `gpu` or `cpu` if all the known sharing modes in `modes` use it, or else None."""
     kinds = {_device_kinds().get(mode) for mode in modes} - {None}
     return kinds.pop() if len(kinds) == 1 else None
 
@@ -310,7 +310,7 @@ def _device_kinds() -> dict[str, str]:
 
 
 def read_table(sheet: Sheet, given: Mapping[str, Any]) -> Source:
-    """Return a table's entries. `given` has values, by our names, for columns that it lacks."""
+    """Parse an imported table into one entry a row. `given` fills in absent or blank cells."""
     names = names_in(sheet)
     is_fault_table = "fault" in names
     valid = FAULT_COLUMNS if is_fault_table else POINT_COLUMNS
@@ -387,7 +387,7 @@ def stated_level(cells: Cells) -> Row:
 
 
 def _stated_trials(cells: Cells) -> list[Trial]:
-    """Return the fault trials that a row counts. Their numbers are arbitrary."""
+    """Expand a row's counts of fault trials into single trials, numbered arbitrarily."""
     if not (fault := cells.choice("fault", FAULTS)):
         raise cells.error("it names no fault")
     case = {"fault": fault, "victim": cells.choice("victim", VICTIM_KINDS) or "loop"}
@@ -437,7 +437,10 @@ def _verdicts(cells: Cells) -> list[str]:
 
 
 def _neighbours(cells: Cells, verdict: str, is_first: bool) -> list[Row]:
-    """Return a trial's rows of `fault_neighbours`: the victim, and the canary if there was one."""
+    """Return an imported fault trial's rows of `fault_neighbours`.
+
+    One is for the victim on the faulty device, and one for the canary on another device, if any.
+    """
     if verdict in _UNCOUNTED_VERDICTS:
         return []
     effect = {"fatal": "died", "survived": None, "isolated": "unharmed"}.get(verdict, verdict)
@@ -453,7 +456,7 @@ def _neighbours(cells: Cells, verdict: str, is_first: bool) -> list[Row]:
 
 
 def _stated_point(cells: Cells) -> Row:
-    """Return the row of `points` that a table's row states."""
+    """Convert a row of an imported table into a row of the warehouse's table `points`."""
     if cells.get("trials") == 0:
         raise cells.error("a point is the mean of at least 1 trial")
     overlap_pct, fraction = cells.get("overlap_pct"), cells.get("overlap_fraction")
@@ -488,7 +491,7 @@ def _concurrency(cells: Cells) -> int | None:
 
 
 def _flags(cells: Cells) -> dict[str, str]:
-    """Return the row's flags, so that a point that was excluded at its origin stays excluded."""
+    """Return an imported row's validity flags, so that an excluded result stays excluded."""
     flags: dict[str, str] = (cells.get("flags") or {}) | (cells.get("flag_reasons") or {})
     if cells.get("verified") is False and cells.get("origin") in (None, "measured"):
         flags["mode_not_proven"] = "the mode was not proven in force where it was measured"
@@ -515,7 +518,10 @@ def _in_one_spelling(rows: Iterable[Cells]) -> Iterator[Cells]:
 
 
 def _resolve_token_columns(names: dict[str, str], sheet: Sheet) -> dict[str, str]:
-    """Rename `input_tokens` and `output_tokens` as either request lengths or a point's totals."""
+    """Decide whether `input_tokens` and `output_tokens` are per request or totals.
+
+    Return `names` with those keys renamed to match, or refuse a table in which it is unclear.
+    """
     are_totals = bool(_SIGNS_OF_TOTALS.intersection(map(bare_name, sheet.columns)))
     for name, length in _LENGTHS.items():
         if (column := names.pop(name, None)) is None:

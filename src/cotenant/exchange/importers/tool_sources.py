@@ -1,4 +1,4 @@
-"""Turns a load tool's results into a source of entries, keeping unlike workloads apart.
+"""Turns a load tool's results into entries to import, keeping different workloads apart.
 
 `read_again` does the same from an import's stored files. So that every value in a bundle of version
 0.1 can be verified, it can read AIPerf's exports as that version did. That version did not check
@@ -71,7 +71,10 @@ _STORED_FILE = "result.json"
 
 
 class _Draft(NamedTuple):
-    """An entry whose lengths and trial still depend on the other entries of its study."""
+    """One result to import, before its token lengths and trial number are final.
+
+    Those depend on the other results of its study.
+    """
 
     entry: Entry
     # The lengths that are measured means, and the ratio within which others count as the same.
@@ -84,7 +87,7 @@ class _Draft(NamedTuple):
 def read_folders(
     exports: Mapping[str, ExportFiles], given: Row, slo: Row, phase: str | None = None
 ) -> Source:
-    """Read AIPerf's exports, which are keyed by tenant name, as one source."""
+    """Parse AIPerf's export folders, keyed by tenant name, into the entries of one import."""
     groups = points_among(dict(sorted(exports.items())), phase)
     files = {tenant: export.by_usual_name() for tenant, export in exports.items()}
     return _source("aiperf", groups, files, {"given": given, "slo": slo, "phase": phase})
@@ -93,7 +96,10 @@ def read_folders(
 def read_result_files(
     kind: str, paths: Mapping[str, Path], given: Row, slo: Row, notes: Sequence[str] = ()
 ) -> Source:
-    """Read the files of vllm bench serve or GuideLLM as a sweep."""
+    """Parse files of `vllm bench serve` or GuideLLM into the entries of one import.
+
+    Each result is a point of its own, unless results that ran at once are taken to share a device.
+    """
     results: dict[str, ToolResult] = {}
     for name, path in sorted(paths.items()):
         for each in FILE_READERS[kind](path, name):
@@ -115,7 +121,10 @@ def read_result_files(
 
 
 def read_again(kind: str, options: Row, folder_of: Callable[[str], Path]) -> Source:
-    """Read a stored source from its kept files; `folder_of` finds their folder by its name."""
+    """Parse an earlier import again from its stored raw files, so that it can be verified.
+
+    `folder_of` returns the path of a stored folder, given its name.
+    """
     folders = {name: folder_of(stored) for name, stored in options["folders"].items()}
     if kind == "aiperf":
         if "edition" not in options:
@@ -135,7 +144,10 @@ def read_again(kind: str, options: Row, folder_of: Callable[[str], Path]) -> Sou
 
 
 def _are_tenants(together: Sequence[tuple[ToolResult, ToolResult]], given: Row) -> bool:
-    """Tell whether results that ran at the same time shared a device, which no file says."""
+    """Tell whether results that ran at the same time shared one device.
+
+    No file says so. The user's `tenants` decides, or else a shared mode and equal loads imply it.
+    """
     if "tenants" in given:
         return bool(given["tenants"] > 1)
     mode = mode_of(given.get("mode") or given.get("arm") or "")
@@ -156,7 +168,10 @@ def _source(
     options: Row,
     notes: Sequence[str] = (),
 ) -> Source:
-    """Return the source of these results. Each group holds the tenants of one point."""
+    """Build the `Source` to import from a tool's results, with one entry for each group.
+
+    A group holds the results of the tenants that shared the device at one load.
+    """
     given, used = options["given"], {each.tenant for group in groups for each in group}
     artifact_folders = {
         tenant: _artifact_folder(paths) for tenant, paths in files.items() if tenant in used
@@ -186,7 +201,10 @@ def _source(
 
 
 def _finished(unfinished: Source, drafts: Sequence[_Draft], known: Sequence[Lengths]) -> Source:
-    """Return the source with its entries, whose measured lengths are matched to `known`."""
+    """Return the import `unfinished` with its final entries and notes, made from `drafts`.
+
+    A measured mean token length that is close to one in `known` is replaced by that one.
+    """
     entries = _finish_entries(drafts, known)
     return replace(
         unfinished,
@@ -269,7 +287,7 @@ def _is_unicode(path: Path) -> bool:
 
 
 def _as_earlier(result: ToolResult, files: ExportFiles) -> ToolResult:
-    """Return the result without the settings and checks that version 0.1 did not have."""
+    """Return an AIPerf result as cotenant 0.1 read it, without later settings and checks."""
     summary = read_json(files.summary, Summary) or Summary()
     manifest = read_json(files.manifest, Manifest) or Manifest()
     asked, stated, load = result.asked, result.stated, result.load
@@ -291,7 +309,10 @@ def _as_earlier(result: ToolResult, files: ExportFiles) -> ToolResult:
 
 
 def _timed_as_earlier(load: TenantLoad, summary: Summary) -> TenantLoad:
-    """Take a phase's length from the summary's times, and not from its rates."""
+    """Return the load with its start as cotenant 0.1 set it, from the summary's times.
+
+    Later versions derive the length from the summary's rates.
+    """
     start_ns = load.requests[0].start_ns
     if summary.start_time and summary.end_time and len(summary.input_config.phases) <= 1:
         length = summary.end_time.replace(tzinfo=None) - summary.start_time.replace(tzinfo=None)
@@ -307,7 +328,10 @@ def _draft_entry(
     files: Mapping[str, Path],
     checks_load: bool = True,
 ) -> _Draft:
-    """Make the draft of one point from its tenants' results. `given` overrides what they state."""
+    """Compute a provisional import entry from the results of tenants that ran together.
+
+    The user's values in `given` override what the results state.
+    """
     source = ", ".join(each.tenant for each in group)
     if given.get("tenants", len(group)) != len(group):
         raise InputError(f"tenants is {given['tenants']}, but those that ran together are {source}")
@@ -348,7 +372,7 @@ def _draft_entry(
 
 
 def _stray_flags(group: Sequence[ToolResult], others: Sequence[ToolResult]) -> dict[str, str]:
-    """Flag a point whose tenants shared the device with the load of another point."""
+    """Return the flag `stray_load` if any of `others` ran during the results in `group`."""
     reasons = [
         f"{result.tenant}: for {result.seconds_with(other) / result.length_s:.0%} of its load, "
         f"{other.tenant} ran {other.phase} of another point"
@@ -360,7 +384,11 @@ def _stray_flags(group: Sequence[ToolResult], others: Sequence[ToolResult]) -> d
 
 
 def _finish_entries(drafts: Sequence[_Draft], known: Sequence[Lengths]) -> list[Entry]:
-    """Give runs of one workload the same lengths, and number the repeats of a point as trials."""
+    """Return the final import entries, with close token lengths made equal.
+
+    Results with different user labels become separate configurations, and repeats are numbered as
+    trials.
+    """
     entries = list(_with_shared_lengths(drafts, list(known)))
     entries = list(_split_arms_by_label(entries, [each.labels for each in drafts]))
     trials, numbered = Counter[UUID](), []
@@ -372,7 +400,10 @@ def _finish_entries(drafts: Sequence[_Draft], known: Sequence[Lengths]) -> list[
 
 
 def _with_shared_lengths(drafts: Sequence[_Draft], known: list[Lengths]) -> Iterator[Entry]:
-    """Replace each measured mean length by a close one in `known`, or else add it to `known`."""
+    """Yield the entries, with measured mean token lengths replaced by close ones in `known`.
+
+    Lengths with no close match are added to `known`. Runs of one workload thus get equal settings.
+    """
     for draft in drafts:
         run = draft.entry.run
         lengths = Lengths(*map(run.settings.get, Lengths._fields))
@@ -383,7 +414,10 @@ def _with_shared_lengths(drafts: Sequence[_Draft], known: list[Lengths]) -> Iter
 
 
 def _are_close(draft: _Draft, lengths: Lengths, other: Lengths) -> bool:
-    """Tell whether two sets of lengths are one workload. Only measured means may differ."""
+    """Tell whether two runs' datasets and token lengths count as the same workload.
+
+    Lengths that are measured means may differ by the draft's tolerance. The rest must be equal.
+    """
     for name, ours, theirs in zip(Lengths._fields, lengths, other, strict=True):
         if name in draft.measured and isinstance(ours, int) and isinstance(theirs, int):
             if not _is_within(ours, theirs, draft.tolerance):
@@ -400,7 +434,10 @@ def _is_within(one: int, other: int, ratio: float) -> bool:
 def _split_arms_by_label(
     entries: Sequence[Entry], labels: Sequence[Mapping[str, str]]
 ) -> Iterator[Entry]:
-    """Split results of one workload and load into arms, by the user's labels that differ."""
+    """Append the user's labels to configuration names, where they tell equal points apart.
+
+    Otherwise results of one workload and load would be taken for repeats.
+    """
     labels_by_point = defaultdict(list)
     for entry, entry_labels in zip(entries, labels, strict=True):
         labels_by_point[entry.key(UUID(int=0))].append(entry_labels)
@@ -428,7 +465,7 @@ def _with_given_load(result: ToolResult, given: Row) -> ToolResult:
 
 
 def _level(source: str, group: Sequence[ToolResult], offered: Sequence[Row]) -> Row:
-    """Return the device's load, which is that of its tenants together."""
+    """Return the whole device's arrival pattern, and its tenants' summed concurrency or rate."""
     if not all(offered):
         raise InputError(
             f"{source}: no summary tells the load; give the whole device's, with "
@@ -450,7 +487,10 @@ def _level(source: str, group: Sequence[ToolResult], offered: Sequence[Row]) -> 
 
 
 def _describe_workload(group: Sequence[ToolResult], values: ResultValues) -> tuple[Row, list[str]]:
-    """Return what the results say of their workload, and which of its lengths are measured."""
+    """Return the tenants' model, dataset, token lengths and other workload settings.
+
+    The second value names the lengths that are measured means, and not taken from the settings.
+    """
     workloads = [each.workload for each in group]
     datasets = [each.dataset for each in workloads]
     described = {
@@ -488,7 +528,7 @@ def _combined(values: Sequence[Any]) -> Any:
 
 
 def _run(group: Sequence[ToolResult], cells: Cells, settings: Row) -> RunFacts:
-    """Return the description of the tenants' run. An unnamed arm is named after their number."""
+    """Describe the run of these tenants. Without a given name, it gets one like `2_tenants`."""
     unnamed = f"{len(group)}_tenant{'s' * (len(group) > 1)}"
     arm = cells.get("arm") or cells.get("mode") or unnamed
     lengths = {"isl": cells.get("input_tokens"), "osl": cells.get("output_tokens")}

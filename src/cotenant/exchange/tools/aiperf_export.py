@@ -83,7 +83,7 @@ class ExportFiles:
 
 
 def read_exports(folders: Sequence[Path], phase_name: str | None = None) -> list[TenantLoad]:
-    """Return each tenant's load from its export folder.
+    """Return each tenant's request records and timing, from its AIPerf export folder.
 
     `phase_name` is needed where the folders hold several measured phases.
     """
@@ -107,7 +107,10 @@ def read_exports(folders: Sequence[Path], phase_name: str | None = None) -> list
 def read_phases(
     files: ExportFiles, tenant: str, only: str | None = None, spool: Spool | None = None
 ) -> dict[str, TenantLoad]:
-    """Return each measured phase of one export, by name."""
+    """Return the requests and timing of each measured phase of an AIPerf export, by name.
+
+    `only` selects one phase. A file with fewer or more records than AIPerf counted is refused.
+    """
     summary = read_json(files.summary, Summary)
     if files.levels:
         return _read_levels(files, tenant, only, summary)
@@ -150,7 +153,7 @@ def read_phases(
 
 
 def export_at(path: Path) -> ExportFiles:
-    """Return the one export with records that a path names, or say why there is none."""
+    """Return the one AIPerf export at `path`. Raise if it is not one, or has no records."""
     found = exports_at(path)
     if len(found) > 1:
         names = ", ".join(each.records.name for each in found.values())
@@ -220,9 +223,10 @@ def _summary_named(folder: Path, name: str) -> Path:
 
 
 def _cotenant_export(folder: Path) -> ExportFiles | None:
-    """Return the export in a cotenant run's `export/TENANT` or `phases/LEVEL/TENANT`, or None.
+    """Return the AIPerf export of a folder that cotenant's own run wrote, or else None.
 
-    AIPerf's own files do not tell when an open loop's requests were due, but the run's phases do.
+    Such a folder is `export/TENANT` or `phases/LEVEL/TENANT`. The run's files for each load level
+    are included, since AIPerf's own do not tell when an open loop's requests were due.
     """
     export = folder
     if (folder / _PHASE_FILE).is_file() and level_of(folder.parent.name):
@@ -245,7 +249,7 @@ def _cotenant_export(folder: Path) -> ExportFiles | None:
 def _read_levels(
     files: ExportFiles, tenant: str, only: str | None, summary: Summary | None
 ) -> dict[str, TenantLoad]:
-    """Read the phases of one of cotenant's own runs exactly as the run read them."""
+    """Return the requests at each load level of cotenant's own run, parsed as the run did."""
     asked = (summary.asked_length if summary else None) or 0
     loads = {}
     for name in [only] if only and only in files.levels else files.levels:
@@ -344,9 +348,9 @@ def folders_under(root: Path) -> Iterator[tuple[Path, dict[str, ExportFiles]]]:
 def points_among(
     exports: Mapping[str, ExportFiles], phase: str | None = None
 ) -> list[list[ToolResult]]:
-    """Group the exports' phases into points, the earliest first.
+    """Read AIPerf's exports, and group the phases that ran at the same time, earliest first.
 
-    Phases that ran at the same time are the tenants of one point.
+    Each group holds the tenants of one point, which is one load level measured once.
     """
     spool = Spool()
     found = [each for name, files in exports.items() for each in _phases(name, files, phase, spool)]
@@ -361,7 +365,7 @@ def points_among(
 def result_of(
     tenant: str, phase: str, export: Summary | None, load: TenantLoad | None
 ) -> ToolResult:
-    """Return one phase of an export, with what the export's summary says was asked for."""
+    """Wrap one phase of an AIPerf export as a `ToolResult`, with its configured load."""
     config = (export or Summary()).input_config
     version = export.aiperf_version if export else None
     return ToolResult(
@@ -379,7 +383,7 @@ def result_of(
 def _phases(
     tenant: str, files: ExportFiles, wanted: str | None, spool: Spool
 ) -> Iterator[tuple[ToolResult, Summary | None]]:
-    """Yield each measured phase, with the summary that covers it alone."""
+    """Yield the result of each measured phase of an AIPerf export, with its own summary if any."""
     export = read_json(files.summary, Summary)
     if files.levels:
         for name, load in read_phases(files, tenant, wanted).items():

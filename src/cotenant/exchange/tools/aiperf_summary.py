@@ -116,7 +116,7 @@ class _LoadGenerator(msgspec.Struct):
     request_rate_ramp_duration: _Seconds | None = None
 
     def phase(self, has_fixed_schedule: bool) -> ConfiguredPhase:
-        """Return these settings as the one phase that later versions would state."""
+        """Convert an old AIPerf's load settings into the single phase that later versions have."""
         pattern = (self.arrival_pattern or self.request_rate_mode or "poisson").lower()
         pattern = pattern if self.request_rate else "concurrency"
         pattern = "user_centric" if self.user_centric_rate else pattern
@@ -252,7 +252,10 @@ class Summary(msgspec.Struct):
 
     @property
     def duration_s(self) -> float | None:
-        """The seconds by which AIPerf divided its totals. Versions differ in which span that is."""
+        """The duration in seconds behind AIPerf's throughputs, or else that from start to end.
+
+        It is derived from the request rate, since versions differ in which span they divide by.
+        """
         whole_s = None
         if self.start_time and self.end_time:
             start, end = (each.replace(tzinfo=None) for each in (self.start_time, self.end_time))
@@ -264,7 +267,7 @@ class Summary(msgspec.Struct):
 
 
 def read_json(path: Path | None, shape: type[T]) -> T | None:
-    """Return a JSON file's contents as `shape`, or None if there is no such file."""
+    """Return a JSON file's contents as the type `shape`, or None if there is no such file."""
     if not (path and path.exists()):
         return None
     text = decode_text(read_limited(path, MAX_JSON_BYTES), str(path))

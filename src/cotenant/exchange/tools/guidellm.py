@@ -160,7 +160,7 @@ def read_guidellm_results(path: Path, name: str) -> list[ToolResult]:
 
 
 def _result(report: _Report, benchmark: _Benchmark, name: str, phase: str) -> ToolResult:
-    """Return one benchmark's result. Versions differ in where they put each setting."""
+    """Convert one benchmark of a GuideLLM report, of any version, into a `ToolResult`."""
     config = benchmark.config or benchmark.args
     totals = benchmark.metrics.request_totals or benchmark.request_totals
     if not (config and totals):
@@ -281,7 +281,7 @@ def _workload(data: Any, model: str | None, endpoint: str | None) -> Workload:
 
 
 def _settings(source: Any) -> Row:
-    """Return one `--data` as settings, whether it was an object, JSON, `a=1,b=2` or a name."""
+    """Parse one GuideLLM `--data` value into a dict, be it an object, JSON, `a=1,b=2` or a name."""
     if isinstance(source, str):
         # Some versions print a list of sources as Python does.
         source = re.sub(r"\A\['([^']*)'\]\Z", r"\1", source.strip())

@@ -159,7 +159,7 @@ def _why_not_reached(asked: AskedLoad, reached: _AppliedLoad) -> str | None:
 
 
 def _why_not_kept_up(concurrency: int, reached: _AppliedLoad) -> str | None:
-    """Return why a closed loop did not hold its concurrency, or None if it did."""
+    """Return a message if a closed loop did not hold its concurrency, or else None."""
     asked = f"{concurrency} requests in flight were asked for"
     if reached.requests < concurrency:
         return f"{asked}, but there were only {reached.requests} requests in all"
@@ -308,7 +308,7 @@ def _summary_values(results: Sequence[ToolResult]) -> PointValues:
 
 
 def _flags(stated: SummaryMetrics) -> Iterator[tuple[str, str]]:
-    """Yield each validity flag that a summary supports, with its reason."""
+    """Yield a (flag, reason) per problem in a summary: errors, an early end or short replies."""
     figures, asked = stated.figures, stated.asked_length
     succeeded, failed, tokens = (
         figures["requests"],
@@ -332,7 +332,10 @@ def _total(rows: Sequence[Row], name: str) -> float | None:
 
 
 def _loads(results: Sequence[ToolResult]) -> tuple[list[Row], list[str], list[str]]:
-    """Return the load on each tenant, the reasons why any was not reached, and notes."""
+    """Check that each tenant got the load that its tool was asked to apply.
+
+    Return each tenant's load, a message for each load that was missed, and notes for the user.
+    """
     measured = [(each, _reached_load(each)) for each in results]
     are_closed = all(
         each.asked and _ran_as_closed_loop(each.asked, reached) for each, reached in measured
@@ -357,7 +360,7 @@ def _loads(results: Sequence[ToolResult]) -> tuple[list[Row], list[str], list[st
 
 
 def _level(asked: AskedLoad, reached_rate: float | None) -> Row:
-    """Return a tenant's load by the names of a point's columns, or nothing if it is unknown."""
+    """Return a tenant's arrival pattern with its concurrency or requests/s, or {} if unknown."""
     if asked.arrival == "closed":
         return {"arrival": "closed", "concurrency": asked.concurrency}
     # A trace or a ramp states no rate.

@@ -24,13 +24,16 @@ _NO_RESULT = re.compile(r"warmup\.json|.*[.-]failure\.json")
 
 
 def result_files_in(folder: Path) -> dict[Path, str]:
-    """Return the files of a folder that one of `FILE_READERS` reads, with their kinds."""
+    """Return a folder's result files of `vllm bench serve` or GuideLLM, each with its tool."""
     paths = [path for path in sorted(folder.glob("*.json*")) if not _NO_RESULT.fullmatch(path.name)]
     return {path: kind for path in paths if (kind := file_kind(path) or "") in FILE_READERS}
 
 
 def read_tenants(paths: Sequence[Path], phase: str | None) -> list[ToolResult]:
-    """Return the tenants of one point: AIPerf's exports, or one result of another tool."""
+    """Read one result per tenant of a load level, for `analyze`.
+
+    The paths are AIPerf's exports, or else a single file of another tool.
+    """
     files = {path: kind for each in paths for path, kind in _result_files_at(each).items()}
     if not files:
         return list(map(_exported_result, paths, read_exports(paths, phase)))

@@ -44,7 +44,7 @@ _READABLE = (
 _FileKind = Literal["aiperf_records", "aiperf_summary", "vllm_bench", "guidellm"]
 _HEAD_BYTES = 2**16
 _JSON = r'\A\s*(?:\[\s*)?\{\s*["}]'
-# What cannot be read, by its name or its first bytes. Some would pass for what can.
+# Patterns for the name and first bytes of unsupported files, some of which resemble supported ones.
 _UNREADABLE = {
     r'_genai_perf\.(json|csv)\n|"perf_analyzer"\s*:|\n\{\s*"experiments"\s*:': (
         "an export of GenAI-Perf, which cotenant does not read. Measure with its successor, "
@@ -76,7 +76,10 @@ _SIGNATURES: dict[_FileKind, tuple[str, ...]] = {
 
 @dataclass(frozen=True)
 class Workload:
-    """What the tool was told to send. None means not stated, or for `endpoint` means chat."""
+    """The model, token lengths, dataset and API that a load tool was told to use.
+
+    None means not stated, except that an `endpoint` of None means chat.
+    """
 
     model: str | None = None
     input_tokens: int | None = None
@@ -155,7 +158,7 @@ class ToolResult:
         return self.seconds_with(self)
 
     def ran_with(self, other: "ToolResult") -> bool:
-        """Tell whether another tenant's result overlaps this one enough to share its point."""
+        """Tell whether another tenant's result overlaps this one for over half the shorter one."""
         enough_s = _MIN_OVERLAP * min(self.length_s, other.length_s)
         return self.tenant != other.tenant and self.seconds_with(other) > enough_s
 
@@ -181,7 +184,10 @@ def group_by_time(results: Sequence[ToolResult]) -> list[list[ToolResult]]:
 
 
 def gamma_arrival(shape: float | None) -> tuple[str, float | None]:
-    """Return the name and the burstiness of arrivals whose gaps have this gamma shape."""
+    """Return the arrival pattern, such as `poisson`, and the burstiness for a gamma `shape`.
+
+    `shape` is the shape parameter of the distribution of the gaps between requests.
+    """
     if not shape or shape == 1:
         return "poisson", None
     if shape > 1e6:
@@ -197,7 +203,7 @@ def endpoint_name(stated: str | None) -> str | None:
 
 
 def label(value: object) -> str:
-    """Return short, printable text. Long values that differ still give different text."""
+    """Return `value` as printable text. A long one is cut, and ends in a hash to stay distinct."""
     text = "".join(filter(str.isprintable, str(value)))
     if len(text) <= _MAX_LABEL_LENGTH:
         return text
@@ -231,7 +237,7 @@ def dataset_name(source: object, details: Mapping[str, Any]) -> str | None:
 
 
 def file_kind(path: Path) -> _FileKind | None:
-    """Return which kind of readable result a file is, if any."""
+    """Return which load tool's result a file is, judging by its first bytes, or else None."""
     head = _head(path)
     if not re.match(_JSON, head) or _unreadable_kind(path, head):
         return None
@@ -240,7 +246,10 @@ def file_kind(path: Path) -> _FileKind | None:
 
 
 def why_unreadable(path: Path) -> str | None:
-    """Return a message on what a file is, unless it is a readable result or may be a table."""
+    """Return an error message if a file is in a format that cannot be imported, or else None.
+
+    None is also returned for a file that may be a CSV table.
+    """
     head = _head(path)
     if what := _unreadable_kind(path, head):
         return f"{path} is {what}"
@@ -278,7 +287,7 @@ def json_documents(path: Path) -> Iterator[Any]:
 
 
 def _without_texts(value: dict[str, Any]) -> dict[str, Any]:
-    """Drop the bulky parts of a JSON object while it is being parsed."""
+    """Drop generated texts and per-request details from a JSON object, to save memory."""
     if "request_id" in value:
         return {"request_type": value.get("request_type")}
     value.pop("generated_texts", None)
@@ -286,7 +295,7 @@ def _without_texts(value: dict[str, Any]) -> dict[str, Any]:
 
 
 def _unreadable_kind(path: Path, head: str) -> str | None:
-    """Return what a file is, if it is one of the known kinds that cannot be read."""
+    """Describe a file that is in a known but unsupported format, such as GenAI-Perf's, or None."""
     named = f"{path.name}\n{head}"
     return next((what for sign, what in _UNREADABLE.items() if re.search(sign, named)), None)
 

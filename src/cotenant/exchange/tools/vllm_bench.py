@@ -134,7 +134,7 @@ def _asked(result: _Result) -> AskedLoad:
 
 
 def _stated(result: _Result, document: Row, successes: list[Request]) -> SummaryMetrics:
-    """Return the result's metrics. A percentile that it omits is computed from `successes`."""
+    """Return a vLLM result's summary metrics. Missing percentiles come from its `successes`."""
 
     def milliseconds(key: str) -> float | None:
         # vLLM writes 0 for a latency that it could not measure.
@@ -222,8 +222,11 @@ def _times(result: _Result) -> tuple[float, float] | None:
 
 
 def _labels(document: Row) -> Iterator[tuple[str, str]]:
-    """Yield `--label`, `--metadata` and a sweep's settings, recognised by the order of the keys."""
-    # A file that was saved again in another order no longer tells them from its figures.
+    """Yield the name and value of each `--label`, `--metadata` and sweep setting in a result.
+
+    vLLM mixes them with its metrics, so they are recognised by the order of the keys.
+    """
+    # If the keys were reordered, labels cannot be told from metrics by their position.
     keys = list(document) if next(iter(document)) == "date" else []
     after_count = dropwhile(lambda key: key != "num_prompts", keys)
     metadata = takewhile(lambda key: key != "request_rate", after_count)

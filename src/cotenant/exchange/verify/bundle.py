@@ -115,7 +115,7 @@ def _read_tables(folder: Path, found: Verification) -> Contents:
 
 
 def _read_table(contents: Contents, table: Table, found: Findings) -> None:
-    """Read a table's Parquet file, and check its CSV twin, its keys and its columns."""
+    """Load a table's Parquet file into `contents`, and check its CSV copy, keys and columns."""
     name, csv = table.name, CsvCheck()
     path = contents.folder / table_file(name)
     if (large := contents.large.get(name)) is not None:
@@ -152,7 +152,7 @@ def _check_files(contents: Contents, found: Verification) -> None:
 
 
 def _check_rerun(contents: Contents, found: Verification) -> None:
-    """Check that the templates, settings and command for a rerun follow from the runs."""
+    """Check that a bundle's templates, settings and rerun command match its stored runs."""
     planned = set(bundled_templates(contents, shipped_too=True))
     for name in (name for name in found.provenance["files"] if name.startswith("templates/")):
         if (name, (contents.folder / name).read_bytes()) not in planned:
@@ -194,7 +194,7 @@ def _check_ownership(contents: Contents, found: Findings) -> None:
 
 
 def _check_imported(contents: Contents, found: Findings) -> None:
-    """Compare the rows of a bundle's imported runs with what their sources give."""
+    """Parse a bundle's imported data again, and report each stored row that differs from it."""
     expected: dict[str, list[Row]] = defaultdict(list)
     facts: dict[UUID, RunFacts] = {}
     folders = _raw_folders(contents)
@@ -270,7 +270,10 @@ def _folder(folders: Mapping[str, Path], folder_name: str) -> Path:
 
 
 def _rows(entry: Entry, origin: Row) -> Iterator[tuple[str, Row]]:
-    """Yield the table name and the expected row for everything that an entry was stored as."""
+    """Yield the table name and the expected row for each row that an import entry should give.
+
+    `origin` is the entry's row of `imported_rows`, which holds the ids. Requests are left out.
+    """
     of_run = {"run_id": origin["run_id"], "attempt": 1, "superseded": False}
     key = {"point_id": origin["point_id"]}
     if entry.point:
@@ -282,7 +285,10 @@ def _rows(entry: Entry, origin: Row) -> Iterator[tuple[str, Row]]:
 
 
 def judged_tables(contents: Contents) -> dict[str, TableData]:
-    """Judge a bundle's results, and return the derived tables. A single run has only the audit."""
+    """Compute a bundle's derived tables, such as the audit, comparisons and standings.
+
+    A bundle of a single run has only the audit.
+    """
     judgement = Judgement(_study(contents))
     key = dict.fromkeys(("study_id", "subject_id"), contents.subject_id)
     return {
@@ -303,7 +309,7 @@ def _python_value(value: object) -> object:
 
 
 def _check_judged(contents: Contents, found: Findings) -> None:
-    """Compare a bundle's derived tables with a new judgement of its results."""
+    """Recompute a bundle's audit, comparisons and other derived tables, and report differences."""
     for name, data in judged_tables(contents).items():
         found.compare_all(name, contents.rows(name), data.rows, table_file("points"))
 
@@ -370,7 +376,7 @@ def _latencies(requests: Iterable[Row]) -> Latencies:
 
 
 def _sampled(contents: Contents, point: Row, attempt: Row) -> Row:
-    """Return the point's columns that come from its device's samples."""
+    """Return other programs' CPU use and the GPU's throttling during a point, from its samples."""
     if point["window_start_ns"] is None:
         return {}
     start, end = formulas.sample_window(point, attempt["clock_offset_ms"])

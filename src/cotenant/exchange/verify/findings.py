@@ -35,9 +35,10 @@ class Findings:
         self.skipped[what] = why
 
     def compare(self, table: str, stored: Row, expected: Row, source: str) -> None:
-        """Report each column in which a stored row differs from what `source` gives.
+        """Report each column in which a stored row differs from the `expected` one.
 
-        A column that the stored row lacks is skipped, since bundles of earlier versions have fewer.
+        `source` names the origin of the expected row in messages. A column that the stored row
+        lacks is skipped, since bundles of earlier versions have fewer.
         """
         wrong = [name for name in expected if name in stored]
         wrong = [name for name in wrong if not _same(stored[name], expected[name])]
@@ -58,8 +59,8 @@ class Findings:
     ) -> None:
         """Compare two sets of rows by primary key, and report extra, missing and differing rows.
 
-        A stored column that the expected row lacks must be NULL, unless it is a label or is in
-        `apart_from`.
+        A stored column that the expected row lacks must be NULL, unless it is in `apart_from` or is
+        a label copied from the run, such as the mode.
         """
         wanted = {_key(table, row): row for row in expected}
         for row in stored:
@@ -99,7 +100,10 @@ class Findings:
             self._limit_problems()
 
     def require_compared(self, table: LargeTable, source: str, **equal_to: object) -> None:
-        """Report each stored row with these values that `compare_large` has not matched."""
+        """Report each stored request or sample that `compare_large` has found in no raw file.
+
+        Only rows whose columns equal the given values are checked.
+        """
         is_matched = self._matched(table)
         for position in (
             position for position in table.positions(**equal_to) if not is_matched[position]

@@ -103,7 +103,7 @@ class _AttemptCheck:
         _check_trials(self._contents, self._key, self._plan, self._found)
 
     def _phases(self) -> dict[str, dict[str, Path]]:
-        """Return each phase's files by their names, under the phase's folder."""
+        """Return the attempt's files of request records, by phase folder and then by name."""
         phases: dict[str, dict[str, Path]] = defaultdict(dict)
         for artifact in self._contents.rows("artifacts", **self._key, kind="records"):
             batch, is_of_a_phase, rest = artifact["name"].partition("/phases/")
@@ -118,7 +118,7 @@ class _AttemptCheck:
         return [_compact(parse_phase(files, each.name, asked_tokens)) for each in plan.tenants]
 
     def _check_run(self) -> None:
-        """Compare the run's row with its plan."""
+        """Report where the stored row of `runs` differs from the attempt's `plan.json`."""
         plan, run = self._plan, self._contents.row("runs", run_id=self._key["run_id"])
         settings = {name: plan.settings.get(name) for name in run["settings"]}
         planned = describe_run(plan) | {"settings": settings}
@@ -143,7 +143,7 @@ class _AttemptCheck:
             self._found.problems.append(f"{table_file(table)}: {self._folder} lacks {what}")
 
     def _require_every_tenant(self, points: Sequence[Row], folder: str) -> None:
-        """Check that a level's points together hold each planned tenant exactly once."""
+        """Check that each planned tenant is in exactly one of the points of a load level."""
         rows = (self._contents.rows("tenant_points", point_id=each["point_id"]) for each in points)
         counted = sorted(row["tenant"] for of_point in rows for row in of_point)
         if counted != sorted(tenant.name for tenant in self._plan.tenants):
@@ -175,7 +175,10 @@ class _AttemptCheck:
         self._found.require_compared(self._requests, source, **key)
 
     def _skippable_nulls(self, rows: Sequence[Row]) -> list[str]:
-        """Return the NULL columns to skip, if the first release stored these rows."""
+        """Return the NULL columns of rows that cotenant's first release stored, or else none.
+
+        That release had fewer metrics, so those columns are not compared.
+        """
         empty = [name for row in rows for name, value in row.items() if value is None]
         return empty if self._is_first_release else []
 
@@ -211,7 +214,7 @@ class _AttemptCheck:
                         raise ValueError(f"{artifact['name']}, line {number}: {error}") from None
 
     def _from_samples(self, values: Row, stored: Row) -> Row:
-        """Return a point's expected energy and other-work flags, computed from the samples."""
+        """Recompute a point's energy and its flags for outside work from the device's samples."""
         if not values["window_start_ns"]:
             return {}
         start, end = sample_window(values, self._row["clock_offset_ms"])
@@ -267,7 +270,10 @@ def _check_trial(
     found: Findings,
     source: str,
 ) -> None:
-    """Recompute a trial's proof, its effect on each neighbour and its verdict, and compare them."""
+    """Recompute a fault trial from its raw files, and report where the stored rows differ.
+
+    This covers whether the fault fired, its effect on each neighbour, and the verdict.
+    """
     rows = contents.rows("fault_neighbours", trial_id=trial["trial_id"])
     facts = msgspec.json.decode(files.pop(plan.offender.name), type=OffenderFacts)
     injected_ns = facts.injected_ns or trial["injected_ns"]
@@ -314,7 +320,10 @@ def _check_trial(
 
 
 def _compact(load: TenantLoad) -> TenantLoad:
-    """Turn the generator's lists into arrays, which saves 100 MB for a million requests."""
+    """Return `load` with the load generator's lists of readings as arrays, to save memory.
+
+    That saves 100 MB for a million requests.
+    """
     if (report := load.phase.generator) is None:
         return load
     arrays: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""Adds partial indexes for rare rows, so that finding them does not scan every study."""
+"""Adds partial indexes for superseded points and regressions, to find them without a scan."""
 
 import sqlalchemy as sa
 from alembic import op

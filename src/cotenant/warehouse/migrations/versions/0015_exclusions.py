@@ -1,4 +1,4 @@
-"""Adds the status `stopped`, and the readings by which a point is excluded."""
+"""Adds the status `stopped`, and the load readings that can exclude a point from rankings."""
 
 import sqlalchemy as sa
 from alembic import op
