@@ -27,7 +27,7 @@ from cotenant.warehouse.reading import Reader, Row
 
 
 class StoredResult(NamedTuple):
-    """A result whose report has not been read yet, so that a caller can check rights first."""
+    """A stored result's kind and summary, for checking access before its report is read."""
 
     # A single run counts as a study.
     kind: Literal["study", "simulation", "power", "probe"]
@@ -35,7 +35,7 @@ class StoredResult(NamedTuple):
     subject: Row
 
     def report(self, connection: Reader, choices: Mapping[str, Any] | None = None) -> Report:
-        """Read the report. `choices` replace a study's goal or baseline; other kinds have none."""
+        """Read the report. `choices` apply only to a study, and override its goal or baseline."""
         match self.kind:
             case "study":
                 return study_report(connection, self.subject["id"], choices)
@@ -67,7 +67,7 @@ def find_report(connection: Reader, result_id: UUID) -> Report | None:
 def study_report(
     connection: Reader, subject_id: UUID, choices: Mapping[str, Any] | None = None
 ) -> StudyReport:
-    """Return the report of a study or run. `choices` replace the goal and baseline it ran with."""
+    """Return the report of a study or run. `choices` override the goal and baseline it ran with."""
     related = RelatedResults(compare_to_published, simulations_using_runs)
     return StudyReport.of(connection, subject_id, choices or {}, related)
 

@@ -35,7 +35,7 @@ _USE = "sm_utilization_pct"
 
 @dataclass(frozen=True)
 class Slice:
-    """The mean readings over a short part of a point's window. Unread values are left out."""
+    """A GPU's mean readings over about two seconds of a load test. Missing values are left out."""
 
     energy: Energy | None
     device: Mapping[str, float]
@@ -48,7 +48,10 @@ class Slice:
 
 @dataclass(frozen=True)
 class Split:
-    """A window's energy in parts that add up to the whole. An unknown part is omitted, never 0."""
+    """A GPU's joules in one measurement window, split into idle, each tenant and unattributed.
+
+    The parts add up to the measured energy. An unknown part is omitted, never 0.
+    """
 
     unattributed_j: float
     # Why some energy is unattributed.
@@ -121,7 +124,7 @@ def split(
 def _unseen_tenant(
     slices: Sequence[Slice], reasons: Sequence[str | None], tenants: Sequence[str]
 ) -> str | None:
-    """Return a tenant for which NVML showed no use in any usable slice, if there is one.
+    """Return a tenant for which NVML showed no GPU use in any attributable time slice, or None.
 
     A process that NVML leaves out reads as 0, and its neighbours would be charged its energy.
     """
@@ -144,7 +147,10 @@ def _idle_clock_caveat(idle: IdleProfile, columns: Columns) -> str | None:
 def _divide(
     slices: Iterable[tuple[Slice, float, str | None]], tenants: Sequence[str]
 ) -> tuple[dict[str, float], dict[str, float]]:
-    """Divide each slice's joules by use, and return the totals by tenant and by reason for loss."""
+    """Divide each time slice's joules among the tenants, in proportion to their SM utilization.
+
+    Return the joules by tenant, and the joules left unattributed by the reason for that.
+    """
     tenant_j, lost_j = defaultdict[str, float](float), defaultdict[str, float](float)
     for part, joules, reason in slices:
         if reason:
@@ -162,7 +168,7 @@ def _divide(
 def _why_unattributable(
     part: Slice, tenants: Sequence[str], is_unread: bool, is_outside: bool
 ) -> str | None:
-    """Return why a slice's energy cannot be divided among the tenants, or None if it can."""
+    """Return why a time slice's energy cannot be divided among the tenants, or None if it can."""
     if any(name not in part.tenant_use_pct for name in tenants):
         return part.missing or "a tenant's use was not sampled"
     if is_unread:
@@ -232,7 +238,7 @@ def _others_use_pct(processes: Sequence[Mapping[str, Any]]) -> float:
 
 
 def _why_missing(inside: Sequence[GpuSample], details: Sequence[Mapping[str, Any]]) -> str | None:
-    """Return why the tenants' use was not read in a slice, if the samples say."""
+    """Return why per-tenant GPU utilization is missing from these samples, or None if unknown."""
     if any(detail.get("mig_instances") for detail in details):
         return "under MIG, NVML gives no process's use"
     return next(filter(None, ((sample.row["missing"] or {}).get(_USE) for sample in inside)), None)

@@ -193,7 +193,7 @@ class TableChoices(Gate):
 
 
 def _as_loads(value: object) -> object:
-    """Parse the param `loads`, turning `all` into an empty list, which means the device's own."""
+    """Parse the param `loads`. `all` gives an empty list, meaning the device's default loads."""
     names = as_names("load", ALL_LOADS, value)
     return [] if names == list(ALL_LOADS) else names
 

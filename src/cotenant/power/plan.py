@@ -58,7 +58,7 @@ class PowerPlan(JobPlan):
 
     @property
     def run(self) -> RunPlan:
-        """The plan of the serving run. A retraining has none, and must not ask for it."""
+        """The benchmark plan from which the pods are built. A retraining has none, so raises."""
         assert self.serving
         return self.serving
 
@@ -74,7 +74,7 @@ class PowerPlan(JobPlan):
 
     @property
     def step_limit_s(self) -> int:
-        """The time limit for one stress, its rest, and any requests that outlast it."""
+        """The seconds allowed for one stress, the pause after it, and requests that outlast it."""
         params = self.params
         return params.stress_s + params.rest_s + self.run.suite.request_timeout_s + 60
 
@@ -84,7 +84,7 @@ class PowerPlan(JobPlan):
         return float(sum(row["device_s"] for row in self.preview()))
 
     def preview(self) -> list[dict[str, Any]]:
-        """Return a row for each part of the run, with its levels, steps and estimated seconds."""
+        """Return a dry run's rows: the steps and seconds of start-up, idle and each load."""
         if not self.needs_node:
             return [{"part": "retraining", "levels": None, "steps": 0, "device_s": 0}]
         params, clocks = self.params, 1 + self.params.clock_steps
@@ -166,7 +166,10 @@ def plan_power(
 
 
 def worker_counts(cores: int) -> list[int]:
-    """Return the default numbers of stress-ng workers: Kepler's, plus the number of cores."""
+    """Return the default stress-ng worker counts for a CPU with this many cores.
+
+    They are Kepler's (1, 2, 4, 8, then steps of 8 to just past the cores) and the core count.
+    """
     few = [count for count in (1, 2, 4, 8) if count <= cores]
     counts = sorted({*few, cores, *range(16, cores + 9, 8)})
     # On a large machine, only every second or third of the higher counts is kept.
@@ -186,7 +189,7 @@ def spread_clocks(offered_mhz: Sequence[int], count: int) -> list[int]:
 
 
 def _levels(params: PowerParams, load: str, on_gpu: bool) -> list[int]:
-    """Return the levels at which a load runs."""
+    """Return a load's levels: concurrencies for serving, else GPU duty cycles or CPU workers."""
     if load == SERVING:
         return params.concurrency
     return params.duty_cycles if on_gpu else params.workers

@@ -56,7 +56,7 @@ class StoredFile(NamedTuple):
 
 
 class ModelToPush(NamedTuple):
-    """A stored model's file, and whether it is the one chosen for its meter and output."""
+    """A power model's file to upload, and whether it was chosen as the best of its candidates."""
 
     model_id: UUID
     chosen: bool
@@ -131,7 +131,11 @@ def publish(
     job_id: UUID,
     find_access: Callable[[ModelStore], StoreAccess],
 ) -> str:
-    """Split earlier runs' energy with the job's models, upload them, and return a log line."""
+    """Put a job's new power models to use, and return a log line.
+
+    This recomputes the per-tenant energy of earlier benchmarks on that kind of GPU, and uploads the
+    job's files if the site has an S3 store.
+    """
     split_after_training(warehouse, job_id)
     if store is None:
         return "The site names no power.store, so the models are in the warehouse alone"
@@ -168,7 +172,7 @@ def push(engine: Engine, job_id: UUID, store: ModelStore, connect: Callable[[], 
 
 
 def _job_files(engine: Engine, job_id: UUID) -> list[StoredFile]:
-    """Return all the files of a job: its recording, and its models that passed the gate."""
+    """Return a job's files to upload: its recording, and the models that are accurate enough."""
     recording_id, recording = recording_id_of(engine, job_id), load_recording(engine, job_id)
     models = [
         ModelToPush(model.model_id, model.chosen, model.content)
@@ -183,7 +187,7 @@ def _job_files(engine: Engine, job_id: UUID) -> list[StoredFile]:
 def _record_pending(
     engine: Engine, job_id: UUID, conn_id: str, files: dict[str, StoredFile]
 ) -> None:
-    """Record the files as failed until they arrive, so that a killed task leaves true rows."""
+    """Record each file's upload as unfinished, so that a killed task leaves no false success."""
     rows = [
         {"job_id": job_id, "conn_id": conn_id, "uri": uri, "kind": file.kind}
         | {"sha256": hashlib.sha256(file.content).hexdigest(), "size_bytes": len(file.content)}

@@ -56,7 +56,7 @@ def run_training_step(name: str, job: PowerJob) -> None:
 
 
 def find_problems(job: PowerJob) -> list[str]:
-    """Return why a power run has failed although all of its steps have run."""
+    """Return why a power run failed though its tasks ran: an incomplete recording, or no model."""
     if job.needs_node and (cause := flags_of(job.warehouse, job.id).get("incomplete")):
         return [cause]
     return list(filter(None, [why_no_model(job.warehouse, job.id)]))
@@ -80,7 +80,10 @@ def check_abs_models(engine: Engine, params: TrainingParams) -> None:
 
 
 def _extract_from_valid_meters(job: PowerJob) -> list[str]:
-    """Check the recording, or the earlier one to retrain on, and extract its valid meters' rows."""
+    """Check the recording, store the training rows of its valid meters, and return log lines.
+
+    A retraining uses the earlier run's recording. Raise an error if no meter can be trusted.
+    """
     if earlier := job.plan.params.retrain_from:
         reuse_recording(job.warehouse, job.id, UUID(earlier))
     valid, flags = check_recording(load_recording(job.warehouse, job.id))
@@ -114,9 +117,9 @@ def extract(
 
 
 def isolate(engine: Engine, job_id: UUID, params: TrainingParams) -> list[str]:
-    """Separate the workload's power from the rest for each meter, and return log lines.
+    """Subtract idle power from each meter's training rows, store the result, and return log lines.
 
-    A meter for which this fails still gets its AbsPower models.
+    A meter for which this fails still gets its models of the total power (AbsPower).
     """
     lines = []
     for training in _trainings(engine, job_id) if params.dyn_trainers else []:
@@ -135,7 +138,7 @@ def isolate(engine: Engine, job_id: UUID, params: TrainingParams) -> list[str]:
 
 
 def train(engine: Engine, job_id: UUID, params: TrainingParams) -> list[str]:
-    """Train the models of each meter and output, and return log lines.
+    """Train and store each meter's models of total and of above-idle power, and return log lines.
 
     Each set of models is stored when it is done, so a retry trains only what is missing.
     """
@@ -175,7 +178,10 @@ def _trainings(engine: Engine, job_id: UUID) -> list[Training]:
 
 
 def _abs_models(engine: Engine, training: Training, params: TrainingParams) -> list[PowerModel]:
-    """Return this meter's AbsPower models for the trainer isolator, training them if needed."""
+    """Return a meter's total-power models, training them first unless an earlier job's are named.
+
+    The isolator `trainer` uses them to estimate the power of background activity.
+    """
     if params.abs_models_from is None:
         _train(engine, training, "AbsPower", params)
     job_id = UUID(params.abs_models_from) if params.abs_models_from else training.job_id
@@ -191,7 +197,10 @@ def _abs_models(engine: Engine, training: Training, params: TrainingParams) -> l
 def _train(
     engine: Engine, training: Training, output: Output, params: TrainingParams
 ) -> str | None:
-    """Train and store one meter's models of one output. Return a log line, or None if it cannot."""
+    """Train and store one meter's AbsPower or DynPower models, and return a log line.
+
+    Return None for DynPower if the power above idle has not been isolated.
+    """
     name = training.energy_source, training.component, output
     if name in trained_outputs(engine, training.job_id):
         return f"{' '.join(name)}: trained already"

@@ -115,7 +115,10 @@ class LogStream:
             self._closed.wait(self._pause_s)
 
     def _read(self, is_last: bool) -> None:
-        """Attach once, and collect the lines after the cursor. Mark a gap if the cursor is gone."""
+        """Attach to the log once, and queue the lines after the last one read (the cursor).
+
+        If the log no longer holds that line, the next one is marked as following a gap.
+        """
         sought = self._cursor
         for cursor, content in _with_cursors(self._split(self._attach(), is_last)):
             if sought and _time_of(cursor) <= _time_of(sought):
@@ -146,9 +149,10 @@ class LogStream:
 
 
 def _with_cursors(lines: Iterable[bytes]) -> Iterator[tuple[str, bytes]]:
-    """Yield each line's content with a cursor: its time, and its number within that time.
+    """Yield (cursor, content) for each log line that has a timestamp.
 
-    The number is needed because CRI-O gives many lines the same time.
+    The cursor is the timestamp and the line's number among those that share it, since CRI-O gives
+    many lines the same time.
     """
     # The kubelet's own error messages come in the same stream, without a time.
     stamped = filter(None, map(_STAMPED.match, lines))
@@ -189,12 +193,12 @@ class FollowedPod:
 
     @property
     def is_done(self) -> bool:
-        """Whether the pod has ended, or has a problem that rules out a proper end."""
+        """Whether the pod has ended or has been given up on, as after a timeout."""
         return bool(self.problem or termination_of(self.pod))
 
     @property
     def has_started(self) -> bool:
-        """Whether the runner has printed the first line of its log."""
+        """Whether the probe's runner script has printed the first line of the pod's log."""
         return self._log.has_started
 
     @property
@@ -217,7 +221,7 @@ class FollowedPod:
             self.give_up(why_cannot_run(pod, self._cluster.events))
 
     def give_up(self, why: str | None) -> None:
-        """Record why the pod cannot end properly. Only the first reason is kept."""
+        """Mark the pod as failed for the reason `why`, if given. Only the first reason is kept."""
         self.problem = self.problem or why
 
     def is_listening(self) -> bool:
@@ -226,7 +230,7 @@ class FollowedPod:
         return self.is_running and "listening\n" in self._execute(command)
 
     def tell_to_stop(self) -> None:
-        """Ask the runner to stop. Deleting the pod instead would take its log away too."""
+        """Ask the runner script in the pod to stop. Deleting the pod instead would lose its log."""
         if self.is_running:
             self.was_told_to_stop = self.problem is None
             self._execute(self._runner.stop)
@@ -316,9 +320,10 @@ class Execution:
         )
 
     def fetch_tools(self, install: InstallTools) -> None:
-        """Install the probe's tools, if the site cannot pull its image.
+        """Install the probe's programs locally, if the site does not pull its image.
 
-        Call it under the lease, since unpacking them uses cores that a run could be measuring.
+        Call it while holding the node's lease, since unpacking uses cores that a run could be
+        measuring.
         """
         if self.planned.fetched:
             self._tools = install(self.planned.probe)
@@ -326,7 +331,10 @@ class Execution:
     def start(
         self, pod: ProbePod, place: PodPlacement, create: Create, **setting: Any
     ) -> FollowedPod:
-        """Create one of the probe's pods and follow it. `setting` goes to the pod's runner."""
+        """Create one of the probe's pods, and start tracking its state and log.
+
+        `setting` holds fields of its `PodSetting`. Raise an error if the cluster refuses the pod.
+        """
         attempt, runner = self._attempt, self._runner(pod, program_folder=self._tools, **setting)
         manifest = probe_pod(attempt.plan, attempt.identity, self.planned, pod, runner, place)
         self.row.add_manifest(manifest)
@@ -343,7 +351,7 @@ class Execution:
             pod.poll()
 
     def wait(self, is_reached: Callable[[], bool], limit_s: float = float("inf")) -> None:
-        """Follow the pods until `is_reached` is true, or for at most `limit_s` seconds."""
+        """Poll the pods' states and logs until `is_reached()` is true or `limit_s` seconds pass."""
 
         def poll_and_check() -> bool:
             self.poll()
@@ -352,7 +360,7 @@ class Execution:
         wait_until(poll_and_check, limit_s, _POLL_S)
 
     def finish(self, cause: str | None = None) -> str | None:
-        """Stop the pods, close the rows, and return why the probe has failed, or None.
+        """Stop and delete the pods, store the probe's outcome, and return why it failed, or None.
 
         A `cause` from the caller takes the place of the pods' own failures.
         """

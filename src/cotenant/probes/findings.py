@@ -61,7 +61,7 @@ _ORDER_BY_VIEW = {
 
 # Each row type names the columns that Python code reads. The rows have more.
 class ProbeRow(TypedDict):
-    """A row of `results.probes`. A probe that was read from a log has only the first four."""
+    """A row of `results.probes`. A probe parsed from a log file lacks `probe_id` and later keys."""
 
     probe: str
     template: Row
@@ -85,7 +85,7 @@ class PodRow(TypedDict):
 
 
 class SeriesRow(TypedDict):
-    """A summary of samples of one series, which is one pod's metric with one set of labels."""
+    """The mean and range of some samples of a series: one pod's metric with one set of labels."""
 
     pod: str
     node: str | None
@@ -145,7 +145,7 @@ class Findings:
 
     @cached_property
     def flags(self) -> list[PodFlag]:
-        """The pods' stored flags, and a flag for each worker that ran on the launcher's node."""
+        """The pods' stored warnings, and one for each worker that ran on its launcher's node."""
         stored = [
             PodFlag(pod["pod"], flag, reason)
             for pod in self.pods
@@ -166,7 +166,7 @@ class Findings:
 
     @cached_property
     def caveats(self) -> list[Caveat]:
-        """What a reader must know about how the means were taken."""
+        """Warnings that the means include start-up and pauses, or leave out missing samples."""
         counts = {row["samples"] for row in self.figures if row["metric"] not in TIMING_VALUES}
         caveats = []
         if self.probe.get("shape") == "beside" and counts:
@@ -184,7 +184,7 @@ class Findings:
 
     @cached_property
     def figures(self) -> list[SeriesRow]:
-        """A summary of each whole series, with the metrics that are plotted first."""
+        """The mean, range and sample count of each whole series, with the plotted metrics first."""
         series: dict[object, list[SeriesRow]] = {}
         for row in self.buckets:
             key = (row["pod"], row["metric"], row["unit"], *sorted(row["labels"].items()))
@@ -213,7 +213,7 @@ class Findings:
 
 
 def _summary_of_series(rows: Sequence[SeriesRow]) -> SeriesRow:
-    """Merge the buckets of one series into a single summary."""
+    """Merge the summaries of one series' time buckets into one overall mean, range and count."""
     samples = sum(row["samples"] for row in rows)
     lowest, highest = min(row["lowest"] for row in rows), max(row["highest"] for row in rows)
     mean = sum(row["mean"] * (row["samples"] / samples) for row in rows)
@@ -243,7 +243,7 @@ def probes_beside(connection: Reader, run_ids: Sequence[UUID]) -> list[ProbeRow]
 
 
 def nearest_probes(connection: Reader, run_ids: Sequence[UUID]) -> list[ProbeRow]:
-    """Return, for each kind of probe, the execution on the runs' node that is nearest in time."""
+    """Return each probe's standalone execution on the runs' node that is nearest in time."""
     return _probes_of_runs(connection, _NEAREST, run_ids)
 
 

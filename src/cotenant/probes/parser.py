@@ -44,11 +44,11 @@ _EXCERPT = 600
 
 
 class UnreadableError(Exception):
-    """The output is not what the probe's reader expects."""
+    """A tool's output cannot be parsed in the way that the probe's template describes."""
 
 
 class Found(NamedTuple):
-    """One value that a reader found in a tool's output."""
+    """One value parsed from a tool's output, with its name, unit and labels."""
 
     name: str
     value: float
@@ -57,7 +57,10 @@ class Found(NamedTuple):
 
 
 def read_values(reader: Reader, text: str) -> list[Found]:
-    """Return the values that a reader finds in one section's text, or raise UnreadableError."""
+    """Parse one step's output into values, by one `reader` (parsing rule) of a probe's template.
+
+    Raise UnreadableError if the output does not fit the rule.
+    """
     rows = itertools.islice(_ROW_FINDERS[reader.kind](text, reader.rows), reader.skip, None)
     values = (
         value for row in rows if _is_wanted(reader, row) for value in _row_values(reader, row)
@@ -190,7 +193,7 @@ def _xml_field(
 
 
 def _is_wanted(reader: Reader, row: _FieldGetter) -> bool:
-    """Tell whether a row matches every pattern of the reader's `where`."""
+    """Tell whether a row of output passes the `where` filter of the template's parsing rule."""
     return all(
         (cell := row(field)) is not None and re.fullmatch(pattern, str(cell))
         for field, pattern in reader.where.items()
@@ -265,7 +268,7 @@ class RawSection:
 
 
 class SectionSplitter:
-    """Cuts a streaming log into sections.
+    """Cuts a streaming probe log into sections, each the output of one command.
 
     It holds one line and one section at a time, and neither grows past MAX_OUTPUT_BYTES.
     """
@@ -282,7 +285,7 @@ class SectionSplitter:
         self._line = bytearray()
 
     def feed(self, chunk: bytes) -> list[RawSection]:
-        """Take the next chunk of the log, and return the sections that it finishes."""
+        """Take the log's next chunk, and return the sections (commands' outputs) it completes."""
         *whole, rest = chunk.split(b"\n")
         finished = []
         for piece in whole:
@@ -307,7 +310,10 @@ class SectionSplitter:
         self._line += piece[: MAX_OUTPUT_BYTES + 2 - len(self._line)]
 
     def _take(self, line: bytes) -> RawSection | None:
-        """Handle one line, and return the section that it finishes, if any."""
+        """Add a line to the current command's output, or handle it as a `COTENANT` marker.
+
+        Return the section that the line completes, if any.
+        """
         if self.unfinished and line[:1] in _STREAMS and line[1:2] in (b" ", b""):
             output = self.unfinished.output[_STREAMS[line[:1]]]
             output += (line[2:] + b"\n")[: MAX_OUTPUT_BYTES - len(output)]
@@ -320,7 +326,10 @@ class SectionSplitter:
         return None
 
     def _take_marker(self, line: str) -> RawSection | None:
-        """Handle a marker line, or raise ValueError if it is malformed or out of place."""
+        """Apply a `COTENANT` marker line, and return the log section that it completes, if any.
+
+        Raise ValueError if the marker is malformed or out of place.
+        """
         if not (found := _MARKER.fullmatch(line)) or self.ended_at:
             raise ValueError(line)
         kind, time, rest = found[1], datetime.fromisoformat(found[2]), found[3]
@@ -362,7 +371,7 @@ def _parse_object(text: str) -> dict[str, Any]:
 
 
 def _open_section(heading: dict[str, Any], time: datetime) -> RawSection:
-    """Start a section from the heading of its SECTION marker."""
+    """Start a section (one command's output) from the step and labels in its SECTION marker."""
     step, labels = heading.get("step"), heading.get("labels", {})
     if not isinstance(step, str) or not isinstance(labels, dict):
         raise ValueError(heading)
@@ -403,7 +412,7 @@ class Section(NamedTuple):
 
 
 class LogSummary(NamedTuple):
-    """The outcome of a whole log, with the numbers of its sections and readings."""
+    """A whole probe log's status, failure and warnings, with its counts of sections and values."""
 
     # `cut` is a log that lacks a part, and shows no failure in what is left.
     status: Literal["succeeded", "failed", "cut"]
@@ -418,7 +427,7 @@ class LogSummary(NamedTuple):
 
 
 class LogParser:
-    """Turns a streaming log into sections with values, and finally into a summary.
+    """Parses a streaming probe log into each command's output and values, and then a summary.
 
     No content of a log makes it raise an error, and it keeps none of the sections that it returns.
     """
@@ -438,7 +447,7 @@ class LogParser:
         return self._splitter.started_at is not None
 
     def feed(self, chunk: bytes) -> list[Section]:
-        """Take the next chunk of the log, and return the sections that it finishes."""
+        """Parse the log's next chunk, and return the output and values of each command it ends."""
         return [self._read(section) for section in self._splitter.feed(chunk)]
 
     def close(self) -> LogSummary:
@@ -498,7 +507,7 @@ class LogParser:
         return Section(self._sections, storable(raw.step), labels, *times, code, readings, text)
 
     def _step_values(self, raw: RawSection) -> list[Found]:
-        """Return the values in a step's output, and record any failure of the step or reader."""
+        """Return the values in a step's output, and record if it failed or is unreadable."""
         step = self._steps.get(raw.step)
         if raw.ending == "exited" and raw.exit_code:
             self._fail(raw, f"ended with the exit code {raw.exit_code}")
@@ -518,7 +527,7 @@ class LogParser:
         self._failure = self._failure or (f"{cause}: {excerpt}" if excerpt else cause)
 
     def _note_concerns(self, readings: list[Reading]) -> None:
-        """Count the readings past a threshold of the probe's `concerns`, and keep the worst."""
+        """Count the readings beyond each of the probe's warning thresholds, and keep the worst."""
         is_beside = (self._splitter.settings or {}).get("shape") == "beside"
         for flag, concern in self._probe.concerns.items():
             if concern.only_alone and is_beside:
@@ -530,7 +539,7 @@ class LogParser:
                     self._breaches[flag] = (count + 1, reading if is_worse else worst)
 
     def _concern_flags(self) -> dict[str, str]:
-        """Return a flag for each threshold that was passed, which describes the worst reading."""
+        """Return a warning by name for each crossed threshold, quoting the worst reading."""
         flags = {}
         for flag, (count, worst) in self._breaches.items():
             where = "".join(f", {name} {text}" for name, text in worst.labels.items())
@@ -541,7 +550,7 @@ class LogParser:
 
 
 def _values(step: Step, raw: RawSection) -> list[Found]:
-    """Apply a step's readers to its output, or raise UnreadableError."""
+    """Parse a step's output by all the rules in its `read` list, or raise UnreadableError."""
     if any(raw.is_truncated(reader.stream) for reader in step.read):
         raise UnreadableError(f"past the limit of {MAX_OUTPUT_BYTES // 2**20} MiB")
     return [value for reader in step.read for value in read_values(reader, raw.text(reader.stream))]

@@ -235,7 +235,10 @@ def _limit_s(params: ProbeParams, planned: PlannedProbe) -> int:
 
 
 def _shape(probe: Probe) -> Shape:
-    """Return the shape in which a probe runs in a job of its own, not beside a benchmark."""
+    """Return how a probe's pods are arranged in a `node_probe` job: `alone` or with a `launcher`.
+
+    Raise InputError for a probe that runs only beside a benchmark.
+    """
     if not (shapes := [shape for shape in probe.shapes if shape != "beside"]):
         raise InputError(f"probes: {probe.name} runs only beside a benchmark, as its `probes`")
     return shapes[0]

@@ -1,7 +1,7 @@
 """Plan one probe: its options, its pods and their add-ons, checked against what the site allows.
 
 An add-on gives chosen containers a volume, timing, commands or another image. Both a `node_probe`
-job and a benchmark run with watchers plan their probes here.
+job and a benchmark that has probes running beside it (watchers) plan their probes here.
 """
 
 import re
@@ -57,7 +57,7 @@ SCRATCH_DIR = "/scratch"
 
 
 def one_of(kind: str, valid: Sequence[str], value: object) -> str:
-    """Return the valid name that a value spells, or raise ValueError for pydantic to report."""
+    """Return the name in `valid` that a user's text matches, or raise ValueError for pydantic."""
     try:
         return match_name(kind, value, valid)
     except InputError as error:
@@ -101,7 +101,7 @@ class Addon(Model):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The keys that have a value, as a job's settings store them."""
+        """The add-on's non-empty fields, as they are stored in a job's settings."""
         return {key: value for key, value in self.model_dump().items() if value}
 
     def aims_at(self, role: str, pod: str) -> bool:
@@ -186,7 +186,10 @@ class PlannedProbe(Model):
         return self.probe.runs_any_command or bool(pod.of_kind("commands"))
 
     def setting(self, pod: ProbePod, /, **more: Any) -> PodSetting:
-        """Return the runner's setting for a pod. `more` sets further fields of `PodSetting`."""
+        """Return the runner script's settings for a pod: role, extra commands and scratch folder.
+
+        `more` sets further fields of `PodSetting`.
+        """
         commands = pod.of_kind("commands")
         return PodSetting(
             shape=self.shape,
@@ -226,7 +229,10 @@ def plan_probe(
     pods: int = 0,
     addons: Sequence[Addon] = (),
 ) -> PlannedProbe:
-    """Plan one probe on a site, or raise InputError. `pods=0` takes the default number of pods."""
+    """Resolve a probe's options, pods and image, and raise InputError unless the site allows it.
+
+    `pods=0` takes the default number of pods.
+    """
     options = _chosen_options(probe, given)
     override = site.runtimes.get(probe.name, RuntimeOverride())
     fetched = site.probes.fetch_tools and not override.image
@@ -314,7 +320,7 @@ def _protect_model_cache(site: Site, planned: PlannedProbe) -> None:
 
 
 def _require_no_clash(planned: PlannedProbe, pod: ProbePod) -> None:
-    """Raise InputError if a pod gets two images, two measured volumes, or two at one path."""
+    """Raise InputError if add-ons give a pod two images, or two volumes to test or at one path."""
     where = f"addons: {pod.name} of {planned.name}"
     paths = [addon.path for addon in pod.addons if addon.is_volume]
     if twice := next((path for path in paths if paths.count(path) > 1), None):
@@ -342,9 +348,10 @@ def chosen_probes(
 
 
 def with_canonical_probes(catalogue: Catalogue, params: RunParams) -> RunParams:
-    """Return a run's params with its watchers sorted, and their names and options resolved.
+    """Return a run's params with its probes sorted, and their names and options resolved.
 
-    Runs with the same watchers then have the same settings, however those were spelled.
+    Runs with the same probes then have the same settings, however those were spelled. Raise
+    InputError for a probe that may not run beside a benchmark.
     """
     chosen = sorted(
         chosen_probes(catalogue, params.probes, params.probe_options), key=lambda e: e[0].name

@@ -102,7 +102,10 @@ def probe_pod(
 
 
 def _site_for(site: Site, planned: PlannedProbe, pod: ProbePod, node: str) -> Site:
-    """Return the site as one probe pod may see it, with its own resources, node and variables."""
+    """Return a copy of the site for building one probe pod, with the probe's resources and node.
+
+    A pod that runs a user's commands gets none of the site's environment variables.
+    """
     # The probe gets its own resources. Otherwise stress-ng would measure the collector's limits.
     changes: Manifest = {"resources": {"collector": site.probes.resources}}
     if node != site.node:

@@ -22,7 +22,7 @@ _UNTIL_STOPPED = -1
 
 @dataclass(frozen=True)
 class PodSetting:
-    """Where one pod of a probe runs, and what is added to its steps."""
+    """The runner script's settings for a probe pod: role, time limit, extra commands and paths."""
 
     pod: str = "probe"
     shape: Shape = "alone"

@@ -1,4 +1,4 @@
-"""The steps of `node_probe`, as plain functions."""
+"""The tasks of the DAG `node_probe`: prepare the nodes, run each probe, and collect failures."""
 
 import logging
 import time
@@ -21,7 +21,7 @@ _LOAD_POD_POLL_S = 2
 
 
 class ProbeJob(NodeJob[ProbePlan]):
-    """A set of probes. It may hold several nodes, and must not disturb a run's load pod."""
+    """A job that runs probes. It may lease several nodes, and gives way to load generators."""
 
     waits_for_load_pods = True
 
@@ -41,7 +41,7 @@ def with_fit_nodes(plan: ProbePlan, cluster: Cluster) -> ProbePlan:
 
 
 def preflight(job: ProbeJob) -> None:
-    """Open an attempt, clear the nodes of dead runs, and send the probes' programs."""
+    """Open an attempt, clean up after crashed runs, check the site, and send the pods' scripts."""
     job.open_attempt()
     with job.step() as attempt:
         attempt.clear_nodes()
@@ -50,7 +50,10 @@ def preflight(job: ProbeJob) -> None:
 
 
 def run_probes(attempt: ProbeAttempt, create: Create, install_tools: InstallTools) -> None:
-    """Run each probe that no earlier attempt has finished. One that fails stops no other."""
+    """Run each probe that has not succeeded in an earlier attempt.
+
+    A failed probe does not stop the others, unless its pod was ended from outside.
+    """
     job = attempt.job
     outcomes = latest_outcomes(job.warehouse, job.id)
     for planned in job.plan.probes:
@@ -72,7 +75,7 @@ def run_probes(attempt: ProbeAttempt, create: Create, install_tools: InstallTool
 
 
 def finish_open_probes(attempt: ProbeAttempt) -> None:
-    """Close as failed any probe that is still open because its task has died."""
+    """Stop each probe that a dead task has left running, and record it as failed."""
     for planned in attempt.plan.probes:
         if execution := Execution.resumed(attempt, planned):
             execution.finish("its task ended before it did")
@@ -90,7 +93,7 @@ def failed_probes(job: ProbeJob) -> list[str]:
 def _run_probe(
     attempt: ProbeAttempt, execution: Execution, create: Create, install_tools: InstallTools
 ) -> None:
-    """Start a probe's workers, then its other pods once they listen, and wait for those to end."""
+    """Start a probe's server pods (workers), and once they listen, run its other pods."""
     job, plan, planned = attempt.job, attempt.plan, execution.planned
     nodes, limit_s = plan.placement(planned), plan.limit_s(planned)
     _require_no_other_work(job.cluster, nodes, "gpu" in planned.probe.needs)
@@ -137,7 +140,7 @@ def _run_probe(
 
 
 def _require_no_other_work(cluster: Cluster, nodes: Sequence[str], needs_gpu: bool) -> None:
-    """Raise an error if a node has a run's load pod, or foreign GPU pods when `needs_gpu`."""
+    """Raise an error if a node runs a load generator or, with `needs_gpu`, others' GPU pods."""
     for node in dict.fromkeys(nodes):
         if load_pod := visiting_load_pod(cluster, node):
             raise CotenantError(f"it would disturb {load_pod}, which has come to {node}")
@@ -153,7 +156,7 @@ def _require_serving(workers: Mapping[str, FollowedPod]) -> None:
 
 
 def _enforce_time_limits(pods: Sequence[FollowedPod], limit_s: int, overdue: str) -> None:
-    """Give up on each pod that is too slow to start, or has run for more than `limit_s`."""
+    """Fail each pod that starts too slowly, or that runs past `limit_s` (reason: `overdue`)."""
     now = time.monotonic()
     for pod in (pod for pod in pods if not pod.is_done):
         if pod.running_since is None and now - pod.known_since > START_LIMIT_S:

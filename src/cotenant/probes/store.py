@@ -125,7 +125,7 @@ class PodRecord:
 
     @retry_on_disconnect
     def note(self, **facts: object) -> None:
-        """Update columns of the pod's row, unless the row is closed. Setting `cut` closes it."""
+        """Update columns of the pod's row, unless it is final. Setting `cut` makes it final."""
         still_open = update(probe_pods).filter_by(**self._key).where(probe_pods.c.cut.is_(None))
         with self._engine.begin() as connection:
             connection.execute(still_open.values(facts))
@@ -141,7 +141,7 @@ class PodRecord:
     def add_lines(
         self, first_line: int, content: str, cursor: str, sections: Sequence[Section]
     ) -> None:
-        """Store log lines and the sections that they finish, in one transaction."""
+        """Atomically store log lines, and the output and values of the commands that they end."""
         part = {"first_line": first_line, "content": content, "cursor": cursor, **self._key}
         adding = insert(probe_log_parts).values(part).on_conflict_do_nothing()
         with self._engine.begin() as connection:
@@ -150,7 +150,7 @@ class PodRecord:
                 copy_rows(connection, probe_values, self._value_rows(sections))
 
     def close(self, log: LogSummary) -> None:
-        """Store the log's times, exit code and flags, which closes the row."""
+        """Store the log's times, exit code and warnings, which makes the pod's row final."""
         times = {"started_at": log.started_at, "ended_at": log.ended_at}
         self.note(**times, exit_code=log.exit_code, flags=log.flags, cut="cut" in log.flags)
 
@@ -177,7 +177,7 @@ class StoredLog:
         self._unstored: list[tuple[int, str, str, list[Section]]] = []
 
     def add(self, lines: str, cursor: str) -> None:
-        """Parse and store more whole lines. `cursor` is the position of the last one."""
+        """Parse and store more whole log lines. `cursor` is the last one's position in the log."""
         sections = self._parser.feed(lines.encode())
         self._unstored.append((self._lines, lines, cursor, sections))
         self._lines += lines.count("\n")
@@ -185,14 +185,15 @@ class StoredLog:
 
     @property
     def has_started(self) -> bool:
-        """Whether the runner has printed the first line of its log."""
+        """Whether the probe's runner script has printed the first line of the log."""
         return self._parser.started
 
     def close(self, cause: str | None, ended_early: bool = False) -> str | None:
-        """End the log, and return why the pod failed, or None if it did not.
+        """Store the log's summary, and return why the pod failed, or None if it did not.
 
-        `cause` is what is known about the pod's end from outside the log. A watcher's log looks
-        complete whoever stopped it, so `ended_early` must say if it ended before its run.
+        `cause` is what is known about the pod's end from outside the log. The log of a probe beside
+        a benchmark looks complete whoever stopped it, so `ended_early` must say if it ended too
+        soon.
         """
         self._store()
         log = self._parser.close()

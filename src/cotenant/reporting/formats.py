@@ -75,12 +75,12 @@ def json_text(data: object) -> str:
 
 
 def csv_text(columns: Sequence[str], rows: Sequence[Cells]) -> str:
-    """Return CSV with a header. Text that a spreadsheet would run gets a leading quote."""
+    """Return CSV with a header. Text that a spreadsheet takes for a formula gets a leading `'`."""
     return format_csv([_csv_cell(value) for value in row] for row in (columns, *rows))
 
 
 def print_table(columns: Sequence[str], rows: Sequence[Cells], decimals: int = 3) -> None:
-    """Print an aligned table that fits the terminal's width where its words allow."""
+    """Print an aligned table, wrapped to fit the terminal without cutting a word or a number."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     cells = [[_table_cell(value, decimals) for value in row] for row in rows]
     narrowest = 0
@@ -107,7 +107,7 @@ def print_note(text: str, file: TextIO, bullet: str = "- ") -> None:
 
 
 def note_stream(form: Format) -> TextIO:
-    """Return where notes go: standard error if a program reads standard output."""
+    """Return the stream for notes: stdout beside a table, and stderr beside CSV or JSON."""
     return sys.stdout if form is Format.TABLE else sys.stderr
 
 
@@ -163,7 +163,7 @@ def _table_cell(value: object, decimals: int) -> str:
 
 
 def _unique_names(columns: Sequence[str]) -> list[str]:
-    """Number repeated column names, as a join can give. A JSON object would keep only one."""
+    """Add `_2`, `_3`... to repeated column names, since a JSON object would keep only one."""
     names: list[str] = []
     for column in columns:
         name, count = column, 1

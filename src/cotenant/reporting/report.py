@@ -27,7 +27,7 @@ class Caveat(NamedTuple):
     arms: tuple[str, ...] = ()
 
     def applies_to(self, scenario: str, arm: str | None = None) -> bool:
-        """Tell whether the caveat concerns a scenario, or one arm in that scenario."""
+        """Tell whether the caveat concerns a scenario, or one configuration (`arm`) in it."""
         concerns_arm = arm is None or not self.arms or arm in self.arms
         return self.scenario in (None, scenario) and concerns_arm
 
@@ -42,9 +42,9 @@ def cpu_caveat(opening: str = "These are", has_gpu_results: bool = False) -> Cav
 
 
 def origin_caveat(origin: str, what: str = "These results", ending: str = ".") -> Caveat:
-    """Return the warning that results were "imported" or "simulated", with that word as its code.
+    """Return the warning that results were "imported" or "simulated" (`origin`), and not measured.
 
-    `ending` closes the sentence, and may add to it.
+    `origin` is also the caveat's code. `ending` closes the sentence, and may add to it.
     """
     return Caveat(origin, f"{what} were {origin}: cotenant did not measure them{ending}")
 
@@ -52,7 +52,7 @@ def origin_caveat(origin: str, what: str = "These results", ending: str = ".") -
 def status_caveats(
     noun: str, status: str, failure: str | None, if_running: str = "", if_failed: str = ""
 ) -> list[Caveat]:
-    """Return the caveat of work that is running, was stopped or has failed, or else no caveat.
+    """Return a list with one warning if a run or job is running, stopped or failed, else empty.
 
     `noun` names the work, such as "This job". `if_running` and `if_failed` are added sentences.
     """
@@ -79,7 +79,7 @@ class PageContext(NamedTuple):
     may_see: Callable[[AnyRow], bool] = lambda _: True
 
     def should_refresh(self, status: str) -> bool:
-        """Tell whether the page reloads itself, as a served page of running work does."""
+        """Tell whether the page should reload itself: if it is served and its run is not over."""
         return status == "running" and self.base is not None
 
 
@@ -89,7 +89,7 @@ OFFLINE = PageContext()
 class Report(Protocol):
     """The results of a study, run, simulation, power run or probe job, in every output format.
 
-    A stored result's report may read tables late, so keep its warehouse connection open.
+    A report may query its tables only when asked for them, so keep its warehouse connection open.
     """
 
     @property

@@ -31,7 +31,7 @@ class Evaluation:
 def fit_table(
     samples: Samples, isolator: Isolator | None, trainers: Sequence[Trainer], gate: Gate
 ) -> Outcome:
-    """Train models on all of the samples' features, and choose one.
+    """Train power models on all the features of a user's table, and choose the best.
 
     They predict absolute power (AbsPower) or, with an `isolator`, power above idle (DynPower).
     """
@@ -51,7 +51,10 @@ def fit_table(
 
 
 def evaluate_model(model: PowerModel, samples: Samples) -> Evaluation:
-    """Test a model on samples. For a DynPower model, its idle power is subtracted first."""
+    """Return a power model's predictions and errors on test samples.
+
+    For a model of the power above idle (DynPower), idle power is first subtracted from the samples.
+    """
     if model.output == "DynPower" and model.idle:
         samples = subtract_idle(samples, model.idle)
     predicted_w = model.predict(samples.features)
@@ -66,7 +69,7 @@ def evaluate_model(model: PowerModel, samples: Samples) -> Evaluation:
 def predict_table(
     model: PowerModel, table: PowerTable, power_column: str | None
 ) -> tuple[dict[str, list[Any]], list[str]]:
-    """Return the columns of a model's estimates for a table's rows, and notes for the user."""
+    """Estimate the watts of each row of a table. Return output columns and user notes."""
     features = table.columns(model.feature_names)
     watts = {"estimated_power_w": model.predict(features)}
     if model.output == "DynPower":

@@ -50,7 +50,7 @@ _NO_FEATURE = re.compile(
     r"(.*_)?(id|index|idx|timestamp|date|elapsed|seed)(_.*)?|"
     r"(.*_)?(power|pwr|watts|m?w|energy|joules|m?j|[gm]?temp|temperature)(_.*)?|"
     r"(.*_)?(fans?|volts?|voltage|amps?|amperes?|current_m?a)(_.*)?|current|"
-    # A size is no activity, and would keep an idle device from being seen as idle.
+    # Memory sizes measure no activity, and would make an idle device look busy.
     r".*_[mg]i?b|memory_(total|used|free|reserved)|(.*_)?(fb|bar1)(_used|_free)?"
 )
 _BRACKETED = re.compile(r"\s*[\[(].*[\])]\s*$")
@@ -115,8 +115,8 @@ class PowerTable:
     def samples(self, power_names: Sequence[str], features: Sequence[str] | None) -> Samples:
         """Return the rows that have a power above 0 and all the features, as training samples.
 
-        Without `features`, each column of numbers is a feature, unless it could not cause the
-        power.
+        Without `features`, every numeric column is a feature, except ids, times, memory sizes and
+        effects of the power, such as temperature. A table that mixes devices raises InputError.
         """
         power_w, power = self.power_w(power_names), self.heading(power_names)
         self._require_one_device(power_w)
@@ -152,7 +152,7 @@ class PowerTable:
         return self.numbers(heading, "W", least=0, most=_MAX_POWER_W)
 
     def columns(self, names: Sequence[str]) -> dict[str, Floats]:
-        """Return each named feature's values, in the unit that its name has."""
+        """Return each feature's column, converted to the unit in its name, such as `_mhz`."""
         headings = {name: self._feature_heading(name) for name in names}
         if missing := [name for name, heading in headings.items() if heading is None]:
             raise self._lacks(", ".join(missing))
@@ -177,7 +177,10 @@ class PowerTable:
     def numbers(
         self, heading: str, unit: str = "", least: float = -_LARGEST, most: float = _LARGEST
     ) -> Floats:
-        """Return a column in the unit, or else in its own. A blank cell is NaN."""
+        """Parse a column as numbers in `unit`, by default the column's own. A blank cell is NaN.
+
+        A cell that is no number, or lies outside `least` to `most`, raises InputError.
+        """
         self._require_one_scale(heading)
         heading_unit, unit = heading_and_unit(heading)[1] or None, unit or self._unit(heading)
 
@@ -199,14 +202,14 @@ class PowerTable:
         return np.array(values)
 
     def _unit(self, heading: str) -> str:
-        """Return the heading's unit, or else the usual one for what the column's cells measure."""
+        """Return the unit in a column's heading, else the usual one for its cells (W for kW)."""
         cells = map(sheets.unit_in_cell, dict.fromkeys(self._cells(heading)))
         return heading_and_unit(heading)[1] or units.usual_unit(next(filter(None, cells), ""))
 
     @cached_property
     def _reader(self) -> sheets.Numbers:
-        """The parser of the table's numbers."""
-        # A point in a name says nothing of the decimal mark.
+        """The parser of the table's numbers, with the decimal mark that its cells use."""
+        # Only numeric columns count, since a dot in a name is no decimal mark.
         cells = {cell for heading in self._numeric for cell in self._distinct(heading)}
         return sheets.Numbers(cells, self._sheet.separator)
 
@@ -248,7 +251,10 @@ class PowerTable:
             )
 
     def _require_one_scale(self, heading: str) -> None:
-        """Refuse a column in which it is unclear what the cells without a unit are in."""
+        """Refuse a column that mixes bare numbers with cells in percent or a non-default unit.
+
+        The scale of the bare numbers is then unclear, unless the heading gives a unit.
+        """
         found = {sheets.unit_in_cell(cell) for cell in self._distinct(heading) if cell != "0"}
         if "" not in found or heading_and_unit(heading)[1]:
             return
@@ -262,7 +268,10 @@ class PowerTable:
                 )
 
     def _features(self, power: str | None) -> list[str]:
-        """Return the names of the numeric columns that may cause the power."""
+        """Return the names of the numeric columns to use as features, and note the others.
+
+        Ids, times, memory sizes and effects of the power, such as temperature, are no features.
+        """
         keys = {
             heading: sheets.column_key(heading) for heading in self._numeric if heading != power
         }
@@ -339,7 +348,7 @@ def _read_sheet(text: str, source: str, known: Sequence[str]) -> sheets.Sheet:
 
 
 def _bare(name: str) -> str:
-    """Return the form in which headings are compared. A heading of symbols alone stays as it is."""
+    """Normalize a heading for comparison. A heading of symbols alone stays as it is."""
     return sheets.bare_name(name) or name
 
 

@@ -51,7 +51,7 @@ _Rows = NDArray[np.intp]
 def sign_of_several_devices(
     cells: Mapping[str, Sequence[str]], workloads: Sequence[str] | None, power_w: Floats
 ) -> str:
-    """Describe the first sign of several devices, or return an empty text if there is none.
+    """Return a phrase that says why a power log seems to mix several devices, or "" if it does not.
 
     `cells` are the table's columns by heading.
     """
@@ -98,7 +98,7 @@ def _is_time(heading: str) -> bool:
 
 
 def _read_times(cells: Mapping[str, Sequence[str]]) -> _LogTimes | None:
-    """Return the times of the first column that has some, or None. `cells` are by heading."""
+    """Parse a log's first time column, or return None if it has none. `cells` are by heading."""
     dates = next((column for heading, column in cells.items() if heading.lower() == "date"), None)
     for heading in filter(_is_time, cells):
         column = cells[heading]
@@ -137,7 +137,11 @@ def _day(date: str) -> float | None:
 
 
 def _numeric_times(heading: str, cells: Sequence[str]) -> _LogTimes | None:
-    """Parse numbers as times, in the heading's unit, or one that makes them dates, or seconds."""
+    """Parse a column of numeric times into seconds, or return None if it has no number.
+
+    If no unit is given, values large enough to be Unix times in ns, µs or ms are taken as such, and
+    any others as seconds.
+    """
     found = [_NUMBER.fullmatch(units.split_unit(cell)[0]) for cell in cells]
     if not any(found):
         return None
@@ -177,7 +181,10 @@ def _names_devices(
 def _sign_in_times(
     times: _LogTimes, workloads: Sequence[str] | None, power_w: Floats, has_one_index: bool
 ) -> str:
-    """Describe what the rows' times show of several devices, or return an empty text."""
+    """Return a phrase on how a log's timestamps show that it mixes devices, or "" if they do not.
+
+    They do if the log covers one period twice, or regularly has several rows at about one time.
+    """
     seconds = times.seconds
     if times.is_absolute and _overlaps_itself(seconds):
         return f"its column {times.heading} goes through the same period more than once"
@@ -186,7 +193,7 @@ def _sign_in_times(
     gaps = np.abs(np.diff(seconds[rows]))
     for spread in (0, _TOOL_SPREAD_S / 10, _TOOL_SPREAD_S, _LOOP_SPREAD_S):
         rounds = _rounds(rows, gaps, spread)
-        # One time for all the rows of a workload is a label, and not a sampling.
+        # A timestamp shared by all of a workload's rows only labels it, and is no polling round.
         if rounds is None or len(rounds) <= max(2, len(set(workloads or ()))):
             continue
         if (power_w[rounds] == power_w[rounds[:, :1]]).all():
@@ -209,7 +216,7 @@ def _sign_in_times(
 
 
 def _overlaps_itself(seconds: Floats) -> bool:
-    """Tell whether evenly sampled logs of one period have been put one after another."""
+    """Tell whether the timestamps cover one period twice, as when two GPUs' logs are joined."""
     known = seconds[np.isfinite(seconds)]
     gaps = np.diff(known)
     if not (gaps < 0).any() or not (gaps > 0).any():
@@ -225,7 +232,11 @@ def _overlaps_itself(seconds: Floats) -> bool:
 
 
 def _rounds(rows: _Rows, gaps: Floats, spread: float) -> _Rows | None:
-    """Return groups of rows that were read together, if equal groups come at a steady pace."""
+    """Group a log's rows into polling rounds, and return their indexes with one round per line.
+
+    Rows at most `spread` seconds apart form a round, and only rounds of the commonest size are
+    kept. Return None unless such rounds come at a steady pace.
+    """
     between, within = gaps[gaps > spread], gaps[gaps <= spread]
     if not (len(between) and len(within)):
         return None
@@ -242,10 +253,11 @@ def _rounds(rows: _Rows, gaps: Floats, spread: float) -> _Rows | None:
 
 
 def _could_be_devices(power_w: Floats, is_new_time: NDArray[np.bool_]) -> bool:
-    """Tell whether each time has a multiple of n rows, whose power does not form one curve.
+    """Tell whether rows that share a timestamp look like n devices, not one that is polled fast.
 
-    One device's power is nearer to the row before than to the row n before. It also changes at any
-    row, while that of n devices under one load changes only at every nth.
+    Nearly every timestamp must have a multiple of n rows. One device's power is nearer to the row
+    before than to the row n before. It also changes at any row, while that of n devices under one
+    load changes only at every nth.
     """
     starts = np.flatnonzero(is_new_time)
     sizes = np.diff(starts)
@@ -261,20 +273,30 @@ def _could_be_devices(power_w: Floats, is_new_time: NDArray[np.bool_]) -> bool:
 
 
 def _differ_by_place(rounds_w: Floats) -> bool:
-    """Tell whether a row's power depends on its place in the round, and not on the row before."""
+    """Tell whether the watts depend on a row's position in its polling round, as with several GPUs.
+
+    `rounds_w` has a line for each group of rows that were read together. One device's watts would
+    follow the row before instead.
+    """
     whole = rounds_w[np.isfinite(rounds_w).all(axis=1)]
     return len(whole) > 3 and (_has_steady_place(whole) or _has_steady_offset(whole))
 
 
 def _has_steady_place(values: Floats) -> bool:
-    """Tell whether a position in the round changes far less over time than from its neighbour."""
+    """Tell whether some column of watts varies far less over time than it differs from the next.
+
+    Each line of `values` is one polling round, so such a column suggests a separate device.
+    """
     over_time = np.quantile(np.abs(np.diff(values, axis=0)), 0.8, axis=0)
     to_next = np.quantile(np.abs(np.diff(values, axis=1)), 0.2, axis=0)
     return bool((np.minimum(over_time[:-1], over_time[1:]) < to_next / 5).any())
 
 
 def _has_steady_offset(values: Floats) -> bool:
-    """Tell whether the watts nearly always rise at one position in a round and fall at another."""
+    """Tell whether the watts nearly always rise after one column and fall after another.
+
+    Each line of `values` is one polling round, so this suggests devices that differ in power.
+    """
     if len(values) < 12:
         return False
     steps = np.diff(values.ravel(), append=np.nan).reshape(values.shape)[:-1]
@@ -282,7 +304,7 @@ def _has_steady_offset(values: Floats) -> bool:
 
 
 def _period(power_w: Floats) -> int:
-    """Return the number of devices that take turns in a log without times, or 0."""
+    """Return how many devices' rows alternate in a log without timestamps, or 0 if none seem to."""
     for count in range(2, min(_MAX_ON_ONE_HOST, len(power_w) // 16) + 1):
         values = power_w[: len(power_w) // count * count].reshape(-1, count)
         values = values[np.isfinite(values).all(axis=1)]

@@ -30,7 +30,10 @@ _CPU_COUNTERS = ("cpu_cycles", "cpu_instructions", "cache_misses")
 
 
 def series_in(samples: Sequence[Sample], details: Mapping[str, Any]) -> list[Meter | Feature]:
-    """Return the meters and features in these samples. `details` are the machine's details."""
+    """Convert the collector's samples into time series of power meters and of model features.
+
+    `details` describe the machine: its CPU count, and which NVML reading is its meter.
+    """
     readings: dict[tuple[bool, str], list[tuple[float, float]]] = defaultdict(list)
     for sample in (each for each in samples if each.tenant is None):
         for name, value in sample.values.items():

@@ -135,7 +135,10 @@ class StressRun:
             )
 
     def work(self) -> float:
-        """Return the work that the finished stress has reported, in `unit`. No work is an error."""
+        """Return the work that the finished stress reported, in GPU rounds or stress-ng's bogo ops.
+
+        Raise an error if it did none.
+        """
         if self._plan.on_gpu:
             work = gpu_rounds(self.output)
         else:
@@ -145,7 +148,7 @@ class StressRun:
         return float(work)
 
     def _state_once_begun(self) -> str | None:
-        """Return the stress's state, or None while it is still starting."""
+        """Return the stress program's state, such as "running", or None while it starts."""
         state = self._ask("look")
         return state if state != "running" or _HAS_BEGUN.search(self.output) else None
 
@@ -153,7 +156,7 @@ class StressRun:
         return ["sh", STRESS_SCRIPT, action, self._folder, *words]
 
     def _ask(self, action: str) -> str:
-        """Run an action of the stress script, keep the stress's output, and return its state."""
+        """Run stress.sh's `look` or `stop`, keep the program's output, and return its state."""
         printed = self._execute(self._script(action))
         state, _, self.output = printed.partition("\n")
         if not re.fullmatch(r"running|(stopped|ended) \d+", state):
@@ -194,7 +197,7 @@ def _count(pattern: str, output: str) -> int:
 
 
 def _with_marker(pod: Manifest, attempt: AttemptId, part: str) -> Manifest:
-    """Add the mount by which the collector tells the pod's processes from the background."""
+    """Add a marker mount, by which the collector tells the pod's processes from all others."""
     return with_volume(pod, "marker", attempt.marker(part), {"emptyDir": {}})
 
 

@@ -182,7 +182,7 @@ class PrometheusReader:
         self._queries: dict[str, SiteQuery] = {**queries.meters, **queries.features}
 
     def check(self, shortest_step_s: float) -> list[str]:
-        """Test each query on recent data, and return a line on what it reads and how often.
+        """Test each query on recent data, and return lines with their intervals and watts.
 
         Raise an error for a query that is broken, or too slow for steps of `shortest_step_s`.
         """
@@ -205,9 +205,10 @@ class PrometheusReader:
     def read(
         self, start_s: float, end_s: float, node_clock_ns: Callable[[], int]
     ) -> PrometheusReading:
-        """Read every query over a span of the node's clock, waiting for a scrape after its end.
+        """Fetch every query's series between two times of the node's clock.
 
-        A query that fails becomes a note, and the others are still read.
+        It waits for a scrape after the end. A query that fails becomes a note, and the others are
+        still read.
         """
         offset = measure_offset(lambda: round(self._server.now_s() * 1e9), node_clock_ns)
         reading = PrometheusReading([], [], offset.offset_ms / 1000, [])
@@ -229,7 +230,10 @@ class PrometheusReader:
         return reading
 
     def _read_span(self, query: SiteQuery, start_s: float, end_s: float) -> Scrapes:
-        """Return a query's series with a spare reading at each end, as a counter's rate needs."""
+        """Wait for a scrape after `end_s`, and return a query's series from `start_s` to then.
+
+        The series has spare readings at both ends, which a counter's rate needs.
+        """
         margin_s = 0.0
         while True:
             now_s = self._server.now_s()
@@ -244,7 +248,7 @@ class PrometheusReader:
         return series
 
     def _series(self, query: SiteQuery, start_s: float, end_s: float) -> Scrapes:
-        """Fetch a query's results, and combine them into one series, scaled if it is a meter."""
+        """Fetch a query's results as one series, with a meter's values in watts or joules."""
         found = self._server.scraped(self._fill_placeholders(query.scraped), start_s, end_s)
         is_meter = isinstance(query, MeterQuery)
         if is_meter and any(_KEPLERS_ESTIMATE in each.labels.items() for each in found):
@@ -326,7 +330,7 @@ def _sum_series(series: Sequence[Scrapes], is_counter: bool) -> Scrapes:
     times_s, parts = times_s[known], parts[:, known]
     total = parts.sum(axis=0)
     if is_counter:
-        # The others' rise could hide one part's reset, so the sum starts again with it.
+        # Restart the sum at 0 when any counter resets, since the others' rise could hide that.
         for reset in np.flatnonzero((np.diff(parts) < 0).any(axis=0)) + 1:
             total[reset:] -= total[reset]
     return Scrapes({}, times_s, total)
@@ -393,7 +397,7 @@ def _naming_query(name: str) -> Iterator[None]:
 def _checked_interval_s(
     series: Scrapes, query: SiteQuery, now_s: float, shortest_step_s: float
 ) -> float:
-    """Return how often a query has a new reading, and refuse one that is stale or too slow."""
+    """Return the seconds between a query's new readings. Raise InputError if stale or too slow."""
     if (interval_s := series.interval_s) is None:
         raise InputError(
             f"it has no two readings from the last {_CHECKED_S // 60} minutes. Check its name and "

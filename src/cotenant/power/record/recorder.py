@@ -60,7 +60,10 @@ def reads_prometheus(plan: PowerPlan) -> bool:
 
 
 def fetch_samples(collector: Agent, batches_fetched: int = 0) -> tuple[list[Sample], int]:
-    """Return the samples after the first `batches_fetched` batches, and the count of batches."""
+    """Fetch the collector's samples, skipping the batch files already fetched.
+
+    Return the samples and the total number of batches, to pass as `batches_fetched` next time.
+    """
     files = collector.call("seal")["files"]
     parsed = (
         parse_samples(collector.fetch(file), file["name"]) for file in files[batches_fetched:]
@@ -96,11 +99,11 @@ class Recorder:
         return start_s, self.clock_ns() / 1e9
 
     def add_pause(self, kind: Literal["idle", "rest"], span_s: tuple[float, float]) -> None:
-        """Store a step in which no stress ran."""
+        """Store a period without load: an idle measurement, or the pause after a stress."""
         self._add(Step(len(self._steps) + 1, kind, "", None, self.locked_mhz, *span_s))
 
     def add_stress(self, stress: Stress, span_s: tuple[float, float], work: Work) -> None:
-        """Store a finished stress and its samples, and then record the rest that follows it."""
+        """Store a finished stress and its samples, then wait out and store the pause after it."""
         number = len(self._steps) + 1
         self._add(Step(number, "stress", stress.load, stress.level, self.locked_mhz, *span_s), work)
         at = f", {self.locked_mhz} MHz" if self.locked_mhz else ""
@@ -120,7 +123,10 @@ class Recorder:
         return notes
 
     def collect(self) -> dict[str, str]:
-        """Store all readings so far and return their flags. Raise an error if no meter is valid."""
+        """Store all readings so far, and return the problems found in them, such as gaps, by name.
+
+        Raise an error if no meter is valid.
+        """
         notes, job = self.store_all(), self._attempt.job
         valid, flags = check_recording(load_recording(job.warehouse, job.id))
         flags |= {"prometheus": "; ".join(notes)} if notes else {}

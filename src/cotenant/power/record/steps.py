@@ -79,7 +79,7 @@ def collect_idle(attempt: PowerAttempt) -> None:
 
 
 def run_stresses(attempt: PowerAttempt) -> None:
-    """Record every stress at every clock, with an idle step at each locked clock."""
+    """Run and record every stress at every clock frequency, and idle power at each locked one."""
     plan = attempt.plan
     with recorder_of(attempt) as recorder, _clock_steps_of(attempt) as clocks:
         for recorder.locked_mhz in clocks.all_mhz:
@@ -169,7 +169,7 @@ class _ClockSteps:
 
     @property
     def all_mhz(self) -> list[int | None]:
-        """The clocks to record at. The first is None, which lets the device choose its own."""
+        """The clock frequencies at which to record. The first is None, which means unlocked."""
         if not (count := self._attempt.plan.params.clock_steps):
             return [None]
         offered = self._device["offered_mhz"]
@@ -196,7 +196,7 @@ class _ClockSteps:
         self._restore()
 
     def confirm(self) -> None:
-        """Renew the lock, and raise an error if it has lapsed. Call it before storing a step."""
+        """Renew the clock lock, or raise if it has expired. Call it before storing a step."""
         if self._agent and self._is_locked:
             self._agent.call("renew", for_s=self._attempt.plan.step_limit_s)
 
@@ -227,7 +227,7 @@ def _stress_run(attempt: PowerAttempt, stress: Stress) -> StressRun:
 
 
 def _served(stress: Stress, load: TenantLoad) -> Work:
-    """Return the completed requests as a step's work, or raise an error if over 5% failed."""
+    """Return the number of successful requests, or raise an error if none ran or over 5% failed."""
     errors = [each.error_message or each.error_type for each in load.requests if not each.succeeded]
     count = len(load.requests)
     if not count or len(errors) > _MOST_FAILED_REQUESTS * count:
@@ -317,9 +317,9 @@ def _why_no_power(samples: Sequence[Sample]) -> str:
 
 
 def _check_prometheus(job: PowerJob) -> list[str]:
-    """Test the site's Prometheus queries, and describe them if any of them is a meter.
+    """Test the site's Prometheus queries, and return a line that describes each.
 
-    A query that does not work raises an error.
+    Return no lines if no query is a power meter. A query that does not work raises an error.
     """
     plan, site, params = job.plan, job.plan.site, job.plan.params
     if not ((queries := site.power.prometheus) and reads_prometheus(plan)):

@@ -116,7 +116,10 @@ def agreement_chart(points: Sequence[PredictionRow], title: str) -> Markup:
 def steps_chart(
     samples: Sequence[TrainingRow], predicted_w: Mapping[int, float], title: str
 ) -> Markup:
-    """Draw the measured watts over time, and as lines the predicted ones, given by row number."""
+    """Draw a run's measured watts over time as dots, and the predicted watts as lines.
+
+    `predicted_w` is keyed by the samples' row numbers.
+    """
     began = samples[0]["ended_at"]
     is_long = (samples[-1]["ended_at"] - began).total_seconds() > 600
 
@@ -153,13 +156,16 @@ def steps_chart(
 
 
 def _downsampled(rows: Sequence[_T]) -> list[_T]:
-    """Return as many evenly spaced rows as a chart can show."""
+    """Return at most `MAX_MARKS` rows for a chart, drawn at random with a fixed seed."""
     return [rows[index] for index in subsample_rows(len(rows), MAX_MARKS)]
 
 
 # Each row type names the columns that Python code reads. The rows have more.
 class PowerSubject(TypedDict):
-    """A row of `results.node_jobs`. A fit to a table has no job and no kind of device."""
+    """What a power report is about: a row of `results.node_jobs`, or a fit to a user's table.
+
+    A fit to a table has no job and no kind of device.
+    """
 
     origin: str
     device_kind: str | None
@@ -181,7 +187,7 @@ class ModelRow(TypedDict):
 
 
 class RecordingRow(TypedDict):
-    """A row of `results.power_recordings`."""
+    """A power run's recording and its problems, as in `results.power_runs`."""
 
     job_id: UUID
     recorded_by: UUID
@@ -190,7 +196,7 @@ class RecordingRow(TypedDict):
 
 
 class MeterRow(TypedDict):
-    """The training for one meter and component, as in `results.power_trainings`."""
+    """The failures and notes from training on one power meter, as in `results.power_trainings`."""
 
     failure: str | None
     isolation_failure: str | None
@@ -227,7 +233,7 @@ class PowerReport(Report):
 
     @property
     def chosen(self) -> list[ModelRow]:
-        """The best model for each meter, component and output."""
+        """The best model for each power meter and output (AbsPower or DynPower)."""
         return [row for row in self.models if row["chosen"]]
 
     @cached_property
@@ -261,7 +267,7 @@ class PowerReport(Report):
         return [row | labels for row in rows]
 
     def as_data(self) -> dict[str, Any]:
-        """Return all but the two tables that have a row for each second."""
+        """Return the data of `report.json`, without the long tables of predictions and samples."""
         tables = {name: self.table(name) for name in ("models", "meters", "workloads")}
         return {
             "subject": self.subject,
@@ -285,7 +291,7 @@ class PowerReport(Report):
         )
 
     def print(self, form: Format) -> None:
-        """Print the chosen models and the caveats, or as CSV or JSON every candidate."""
+        """Print the chosen models and the caveats. CSV and JSON list every candidate instead."""
         if form is not Format.TABLE:
             print_records(self.table("models"), form)
             return
@@ -369,7 +375,7 @@ def _meter_caveats(meter: MeterRow) -> Iterator[Caveat]:
 
 
 def _section(report: PowerReport, candidates: Sequence[ModelRow]) -> dict[str, Any]:
-    """Return what the page shows of the candidates for one meter, component and output."""
+    """Return the template values for the page's section on the models of one meter and output."""
     name = _name_of(candidates[0])
     return {
         "name": name,
@@ -385,7 +391,7 @@ def _section(report: PowerReport, candidates: Sequence[ModelRow]) -> dict[str, A
 
 
 def _timeline(report: PowerReport, samples: Sequence[TrainingRow]) -> Markup:
-    """Draw one meter's power over the run, with what its AbsPower model predicts."""
+    """Draw one meter's watts over the run, with the predictions of its total-power model."""
     meter = _name_of(samples[0])
     predictions = _named(report.predictions, f"{meter} AbsPower")
     predicted_w = {row["row_number"]: row["predicted_w"] for row in predictions}
@@ -397,10 +403,16 @@ def _named(rows: Iterable[_R], name: str) -> list[_R]:
 
 
 def _chart_label(report: PowerReport) -> str:
-    """Return "CPU" or the origin, for the title of a chart, which may be copied out of its page."""
+    """Return a chart title's label: "CPU" for CPU results, else "measured" or "imported".
+
+    The title carries it because a chart may be copied out of its page.
+    """
     return "CPU" if report.subject["device_kind"] == "cpu" else report.subject["origin"]
 
 
 def _name_of(row: AnyRow) -> str:
-    """Name what a row is about, such as "nvml gpu AbsPower". A table's models have no meter."""
+    """Return a row's meter and model output, such as "nvml gpu AbsPower".
+
+    Models that were fitted to a user's table have no meter.
+    """
     return " ".join(filter(None, map(row.get, MODELLED)))

@@ -46,7 +46,7 @@ class TableFit:
 
     @cached_property
     def report(self) -> PowerReport:
-        """The fit as a power report, labelled imported."""
+        """The fitted models as a `PowerReport`, marked as imported, not measured."""
         subject: dict[str, Any] = dict.fromkeys(("job_id", "device_kind", "failure"))
         subject |= {"origin": "imported", "status": "succeeded", "settings": self.settings}
         models = list(map(self._model, self.outcome.candidates))
@@ -61,7 +61,7 @@ class TableFit:
         )
 
     def print(self, form: Format) -> None:
-        """Print every candidate, the best first, or as JSON the summary."""
+        """Print every candidate model, in a table with the best first. JSON gives `summary()`."""
         summary = self.summary()
         if form is Format.JSON:
             print_json(summary)

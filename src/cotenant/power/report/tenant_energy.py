@@ -17,7 +17,7 @@ _IDLE_COLOUR, _UNATTRIBUTED_COLOUR, _PREDICTED_COLOUR = "#8a919c", "#e0b04a", "#
 
 
 class _EnergyRow(TypedDict):
-    """One part of one point's energy, as in `results.tenant_energy`."""
+    """The idle, unattributed or one tenant's energy at one load, as in `results.tenant_energy`."""
 
     arm: str
     load: float
@@ -36,7 +36,7 @@ class _EnergyRow(TypedDict):
 
 
 def energy_section(view_rows: Sequence[AnyRow]) -> dict[str, Any] | None:
-    """Return the values for `tenant_energy.html`, or None if no model was applied to any point."""
+    """Return the values for `tenant_energy.html`, or None if no power model split any energy."""
     rows = cast(Sequence[_EnergyRow], view_rows)
     models = {row["model_id"]: row for row in rows if row["model_id"]}
     if not models:
@@ -59,7 +59,7 @@ def energy_section(view_rows: Sequence[AnyRow]) -> dict[str, Any] | None:
 
 
 def _line(points: Sequence[Sequence[_EnergyRow]]) -> dict[str, Any]:
-    """Return one line of the table: the mean watts of each part over these points."""
+    """Return a table row: the idle, per-tenant and unattributed watts, averaged over repeats."""
     firsts = [point[0] for point in points]
     idle, *tenants, rest = (
         {
@@ -91,7 +91,10 @@ def _mean(values: Iterable[float | None]) -> float | None:
 
 
 def _chart(lines: Sequence[AnyRow]) -> Markup:
-    """Draw each line's measured watts as a stacked bar, with a tick at the predicted total."""
+    """Draw a bar for each table row, stacking its idle, per-tenant and unattributed watts.
+
+    A tick marks the total that the power model predicts.
+    """
     labels = [f"{line['arm']}, load {line['load']:g}" for line in lines]
     # Vega-Lite would stack two lines of one label into one bar.
     labels = [

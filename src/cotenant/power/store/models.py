@@ -51,7 +51,7 @@ class StoredModel(NamedTuple):
 
 @retry_on_disconnect
 def store_outcome(engine: Engine, job_id: UUID, outcome: Outcome) -> None:
-    """Store every candidate of a training in one transaction, skipping any already stored.
+    """Store every candidate model of a training in one transaction, skipping any already stored.
 
     The chosen model's held-out predictions are stored too.
     """
@@ -81,12 +81,12 @@ def trained_outputs(engine: Engine, job_id: UUID) -> set[tuple[str, ...]]:
 
 
 def trained_models(engine: Engine, job_id: UUID, output: Output) -> list[StoredModel]:
-    """Return a job's models of one output, whether or not they passed the gate."""
+    """Return a job's AbsPower or DynPower models, whether or not they passed the accuracy gate."""
     return _fetch_models(engine, _select_models(job_id=job_id, output=output, status="trained"))
 
 
 def published_models(engine: Engine, job_id: UUID) -> list[StoredModel]:
-    """Return a job's models that passed the gate."""
+    """Return a job's models that passed the accuracy gate, which are the ones that are uploaded."""
     return _fetch_models(engine, _select_models(job_id=job_id, gate="passed"))
 
 
@@ -99,10 +99,10 @@ def best_model(
     features: Collection[str] | None = None,
     gpu_uuid: str | None = None,
 ) -> StoredModel | None:
-    """Return the best model for a node type that passed the gate, or None.
+    """Return a node type's best power model among those that passed the accuracy gate, or None.
 
-    With `features`, only models that need no others count. Models recorded on `gpu_uuid` come
-    first, then the latest recording, then its latest training, then the lowest error.
+    With `features`, only models that need no other feature count. Models recorded on `gpu_uuid`
+    come first, then the latest recording, then its latest training, then the lowest error.
     """
     recorded_s = (
         select(func.max(power_steps.c.end_s))
@@ -185,7 +185,7 @@ def sample_rows(connection: Reader, job_id: UUID) -> list[Row]:
 
 
 def chosen_models(connection: Reader) -> list[Row]:
-    """Return the chosen models of all jobs, the latest job first."""
+    """Return each job's best model for each meter and output, the latest job first."""
     query = f"""
         SELECT * FROM results.power_models WHERE chosen
         ORDER BY max(trained_at) OVER (PARTITION BY job_id) DESC, {_METER_COLUMNS}, output"""
@@ -193,10 +193,10 @@ def chosen_models(connection: Reader) -> list[Row]:
 
 
 def find_model(connection: Reader, text: str | None, output: Output) -> Row:
-    """Return the one model that a user's text names, or raise InputError.
+    """Return the one power model that a user's text names, or raise InputError.
 
-    The text is the start of a model's id, or a job, whose chosen model of `output` is meant. None
-    means the latest job.
+    The text is a prefix of a model's id, or names a job, which stands for its best model of
+    `output`. None means the latest job.
     """
     found = _models_named(connection, text, output)
     if len(found) > 1:

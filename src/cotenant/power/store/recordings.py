@@ -53,7 +53,7 @@ _SET_DYNAMIC_POWER = text("""
 
 
 class Progress(NamedTuple):
-    """How far a recording has come, from which a later task continues."""
+    """The steps and sample batches that a recording has so far, for a later task to continue."""
 
     details: dict[str, Any]
     steps: list[Step]
@@ -181,7 +181,7 @@ def recording_id_of(engine: Engine, job_id: UUID) -> UUID:
 
 
 def flags_of(engine: Engine, job_id: UUID) -> dict[str, str]:
-    """Return the problems of a job's recording, as a reason for each flag."""
+    """Return the problems of a job's recording, such as gaps, as a mapping from name to reason."""
     key = recording_id_of(engine, job_id)
     with engine.connect() as connection:
         row = connection.execute(select(power_recordings).filter_by(job_id=key)).one()
@@ -273,7 +273,7 @@ def store_extracted(
     params: TrainingParams,
     meters: Mapping[MeterName, Extracted | str],
 ) -> None:
-    """Store each meter's extracted rows, or the text that says why it gave none.
+    """Store each meter's training rows, or the text that says why it gave none.
 
     If the rows or params differ from those stored before, the job's earlier training is deleted.
     """
@@ -310,7 +310,7 @@ def store_extracted(
 def store_isolated(
     engine: Engine, training: Training, isolator: str, result: Isolated | str
 ) -> None:
-    """Store the isolator's dynamic power for a training, or the text that says why it failed."""
+    """Store a meter's power above idle for each training row, or why it could not be isolated."""
     change = update(power_trainings).filter_by(**training.key).values(isolator=isolator)
     with engine.begin() as connection:
         if isinstance(result, str):
@@ -326,14 +326,14 @@ def store_isolated(
 
 
 def load_trainings(engine: Engine, job_id: UUID) -> list[Training]:
-    """Load the training of each of a job's meters that gave rows."""
+    """Load the training rows of each of a job's meters, skipping the meters that gave none."""
     query = select(power_trainings).filter_by(job_id=job_id, failure=None).order_by(*METER_KEY)
     with engine.connect() as connection:
         return [_load_training(connection, header) for header in connection.execute(query).all()]
 
 
 def _extraction_columns(extracted: Extracted | str) -> dict[str, Any]:
-    """Return the columns of `power_trainings` that describe one meter's extraction."""
+    """Return a meter's feature names, notes and failure as columns of `power_trainings`."""
     if isinstance(extracted, str):
         return {"features": [], "third_party": [], "notes": [], "failure": extracted}
     return {

@@ -42,7 +42,7 @@ _SAMPLED = (*DEVICE_FEATURES, "sm_utilization_pct", "energy_j", "power_w", "miss
 
 
 class _SplitModel(NamedTuple):
-    """The power model that a split uses, with the caveats that come with it."""
+    """The power model used to divide a GPU's energy among its tenants, with its caveats."""
 
     model: PowerModel
     # The columns of `energy_splits` that describe the model.
@@ -51,12 +51,12 @@ class _SplitModel(NamedTuple):
 
 
 def split_energy(engine: Engine, study_or_run: UUID) -> None:
-    """Recompute the energy split of every point of a study or a run."""
+    """Recompute and store how the GPU's energy divides among the tenants, for a study or a run."""
     _split_runs(engine, or_(runs.c.run_id == study_or_run, runs.c.study_id == study_or_run))
 
 
 def split_after_training(engine: Engine, job_id: UUID) -> None:
-    """Recompute the split of all runs on the kind of GPU that a job has just modelled."""
+    """Recompute the per-tenant energy of all runs on the kind of GPU that a job has modelled."""
     trained = select(power_trainings.c.machine["device_name"].astext).filter_by(job_id=job_id)
     _split_runs(engine, _PRODUCT.in_(trained))
 
@@ -122,7 +122,7 @@ def _find_split_model(
 
 
 def _split_runs(engine: Engine, condition: ColumnElement[bool]) -> None:
-    """Recompute the split of the runs that meet a condition, logging any failure."""
+    """Recompute the per-tenant energy of the runs that meet a condition, logging any failure."""
     # The view explains a point that has no row, so a GPU that was never modelled costs nothing.
     modelled = _PRODUCT.in_(select(power_recordings.c.device_name))
     query = select(runs.c.run_id).join(attempts, attempts.c.run_id == runs.c.run_id)
@@ -137,7 +137,7 @@ def _split_runs(engine: Engine, condition: ColumnElement[bool]) -> None:
 
 
 def _split_run(connection: Connection, run_id: UUID) -> None:
-    """Replace the stored splits of one run's current points."""
+    """Recompute and replace the stored per-tenant energy at each of one run's load levels."""
     Lock.SPLITTING.hold(connection)
     find_model = cache(partial(_find_split_model, connection.engine))
     point_ids = select(points.c.point_id).filter_by(run_id=run_id)
@@ -158,7 +158,7 @@ def _split_run(connection: Connection, run_id: UUID) -> None:
 def _split_point(
     connection: Connection, point: sqlalchemy.Row[Any], find_model: Callable[..., _SplitModel]
 ) -> dict[str, Any]:
-    """Return the columns of `energy_splits` for one point, from its stored samples."""
+    """Divide one load level's GPU energy among the tenants, as columns of `energy_splits`."""
     start, end = sample_window(point._asdict(), point.clock_offset_ms)
     rows = connection.execute(
         select(*device_samples.c["sampled_at", "tenant", *_SAMPLED])
@@ -179,7 +179,7 @@ def _split_point(
 
 
 def _columns(found: Split, caveats: Sequence[str]) -> dict[str, Any]:
-    """Return a split as columns of `energy_splits`, with all caveats joined into one."""
+    """Return an energy split as columns of `energy_splits`, with all caveats in one text."""
     columns = asdict(found)
     all_caveats = filter(None, [*caveats, columns.pop("caveat")])
     return columns | {"model_caveat": "; ".join(all_caveats) or None}

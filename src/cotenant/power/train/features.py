@@ -43,7 +43,7 @@ Mask = NDArray[np.bool_]
 
 
 def role_of(name: str) -> Role:
-    """Tell from a feature's name whether it is a clock or a use, and of the cores or of memory.
+    """Classify a feature by its name: a clock or an activity ("use"), of the cores or of memory.
 
     Going by the name means that a user's own columns need not be declared.
     """
@@ -60,16 +60,17 @@ def is_clock(name: str) -> bool:
 
 
 def uses_among(names: Iterable[str]) -> list[str]:
-    """Return the names of the features that are not clocks."""
+    """Return the names of the activity features, such as utilizations: all that are not clocks."""
     return [name for name in names if not is_clock(name)]
 
 
 def feature_groups(
     names: Collection[str], third_party: Collection[str], wanted: Collection[FeatureGroup]
 ) -> dict[FeatureGroup, list[str]]:
-    """Return the features of each wanted group that can be trained.
+    """Return the feature names of each wanted feature group that the recorded features allow.
 
-    A group needs a feature from each of its families, and must differ from the groups before it.
+    A group such as `utilization_clocks` needs a feature of each of its kinds. One that has the same
+    features as an earlier group is left out.
     """
     builtin = [name for name in names if name not in third_party]
     groups: dict[FeatureGroup, list[str]] = {}
@@ -90,7 +91,10 @@ def as_matrix(columns: Columns, names: Iterable[str]) -> Floats:
 
 
 def scaled_uses(columns: Columns) -> Floats:
-    """Return the uses, or the clocks if there are no uses, each divided by its largest value."""
+    """Return the activity features as a matrix, each divided by its largest absolute value.
+
+    If all the features are clocks, the clocks are returned instead.
+    """
     uses = as_matrix(columns, uses_among(columns) or columns)
     return uses / np.where(uses.any(axis=0), np.abs(uses).max(axis=0), 1)
 
@@ -106,7 +110,7 @@ class Samples:
     # The kind of each row's step. Only stress rows are ever held out, since a model in use will
     # always have seen an idle device.
     kinds: NDArray[np.str_]
-    # The part of some features that is due to what also ran while the device was idle.
+    # The part of some features that is due to background processes, which also run at idle.
     background: Mapping[str, Floats] = field(default_factory=dict)
     third_party: tuple[str, ...] = ()
 

@@ -1,4 +1,4 @@
-"""Subtract the power that no load caused, which leaves the label that DynPower models learn."""
+"""Subtract idle and background power from training rows, leaving what DynPower models predict."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ _LEAST_CORRELATION = 0.7
 
 @dataclass(frozen=True)
 class Isolated:
-    """Training rows whose power is only the dynamic part, and how that was isolated."""
+    """Training rows whose watts are only the power above idle, and how idle was subtracted."""
 
     samples: Samples
     isolator: Isolator
@@ -52,7 +52,7 @@ def isolate(
 
 
 def with_label(samples: Samples, isolator: Isolator, dynamic_power_w: Floats) -> Samples:
-    """Rebuild the rows that `isolate` returned from the original rows and the dynamic watts."""
+    """Rebuild the result of `isolate` from the original rows and their stored watts above idle."""
     foreground = _less_background(samples) if isolator in ("profile", "trainer") else samples
     return replace(foreground, power_w=dynamic_power_w)
 
@@ -67,7 +67,7 @@ def _subtract_power(samples: Samples, watts: Floats) -> Samples:
 
 
 def _less_background(samples: Samples) -> Samples:
-    """Return the rows with the background's part subtracted from each use."""
+    """Return the rows with background processes' activity subtracted from each activity feature."""
     foreground = {
         name: np.maximum(samples.features[name] - samples.background[name], 0)
         for name in uses_among(samples.background)
@@ -88,10 +88,10 @@ def _note_on_clocks(samples: Samples, profile: IdleProfile) -> str | None:
 
 
 def _by_model(samples: Samples, abs_models: Sequence[PowerModel]) -> Isolated:
-    """Subtract the power that an AbsPower model predicts for the background.
+    """Subtract the watts that a total-power model predicts for the background processes alone.
 
-    It takes the most accurate model whose remainder correlates well with some use. If there is
-    none, it takes the model whose remainder correlates best.
+    It takes the most accurate model that leaves watts which correlate well with some activity
+    feature. If there is none, it takes the model with the best correlation.
     """
     foreground, background = _less_background(samples), _background(samples)
     ranked = []
@@ -117,9 +117,9 @@ def _by_model(samples: Samples, abs_models: Sequence[PowerModel]) -> Isolated:
 
 
 def _background(samples: Samples) -> Columns:
-    """Return the features of the background alone.
+    """Return the feature values that each row would have with only background processes running.
 
-    A use that was not recorded for the background is taken to be its median while idle.
+    An activity that was not recorded for the background is taken to be its median while idle.
     """
     is_idle = samples.kinds == IDLE
     known = {name: values for name, values in samples.features.items() if is_clock(name)}
@@ -130,7 +130,7 @@ def _background(samples: Samples) -> Columns:
 
 
 def _highest_correlation(samples: Samples) -> float:
-    """Return the highest correlation between the power and any use, or 0 if none varies."""
+    """Return the highest correlation of the power with a non-clock feature, or 0 if none vary."""
     uses = [samples.features[name] for name in uses_among(samples.features)]
     if not uses or not np.ptp(samples.power_w):
         return 0

@@ -85,7 +85,7 @@ class Quadratic(Stored):
 
 
 def clocked_terms(rows: Floats, roles: list[Role]) -> Floats:
-    """Return a term for each clock, and for each use times the clock that drives it.
+    """Return a regression term for each feature: a clock itself, or an activity times its clock.
 
     The core clock is squared, since the voltage rises with it.
     """
@@ -103,7 +103,7 @@ def clocked_terms(rows: Floats, roles: list[Role]) -> Floats:
 
 
 class ClockAware(Stored):
-    """A weighted sum of the clocks, and of each use times its clock (see `clocked_terms`)."""
+    """A weighted sum of the clocks, and of each activity times its clock (see `clocked_terms`)."""
 
     form: Literal["clock_aware"] = "clock_aware"
     intercept: float
@@ -277,9 +277,9 @@ class IdleProfile(Stored):
 
     @classmethod
     def of(cls, columns: Columns, power_w: Floats) -> Self:
-        """Build a profile from idle rows, with the median at each combination of clocks.
+        """Build a profile from idle rows, with the median watts at each combination of clocks.
 
-        Unlike a midrange, a median is not moved by one spike.
+        The median is used because one spike does not move it.
         """
         clocks = [name for name in columns if is_clock(name)]
         if not clocks:
@@ -425,7 +425,7 @@ class PowerModel(Stored):
         return [feature.name for feature in self.features]
 
     def predict(self, columns: Columns) -> Floats:
-        """Return each row's watts, at least 0, or NaN if a feature is NaN or they overflow."""
+        """Predict each row's watts, at least 0. A NaN feature or an overflow gives NaN."""
         with np.errstate(all="ignore"):
             rows = self._matrix(columns) / [feature.scale for feature in self.features]
             is_complete = np.isfinite(rows).all(axis=1)

@@ -13,7 +13,10 @@ from cotenant.power.train.recording import Machine
 
 
 class ModelTarget(NamedTuple):
-    """What a training models. The fields are copied into each `PowerModel`."""
+    """Which power is modelled: total or above idle, and of which meter and machine.
+
+    The fields are copied into each `PowerModel`.
+    """
 
     output: Output
     origin: Literal["measured", "imported"]
@@ -26,7 +29,7 @@ class ModelTarget(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """One trainer's model on one feature group, or the reason why it could not be trained."""
+    """One algorithm's power model on one group of features, or why it could not be trained."""
 
     feature_group: FeatureGroup
     trainer: Trainer
@@ -40,7 +43,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Outcome:
-    """Every candidate that was trained for one meter and output, and the chosen one."""
+    """All candidate models for one meter and output (AbsPower or DynPower), and the best one."""
 
     subject: ModelTarget
     samples: Samples
@@ -76,7 +79,7 @@ def model_record(outcome: Outcome, candidate: Candidate) -> dict[str, Any]:
 
 
 def error_columns(prefix: str, errors: Errors | None) -> dict[str, Any]:
-    """Return the columns PREFIX_mae_w and PREFIX_mape_pct, which are None without errors."""
+    """Return the columns PREFIX_mae_w and PREFIX_mape_pct, both None if `errors` is None."""
     return {
         f"{prefix}_mae_w": errors and errors.mae_w,
         f"{prefix}_mape_pct": errors and errors.mape_pct,

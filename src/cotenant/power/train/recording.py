@@ -94,9 +94,10 @@ class Meter(Series):
 
 @dataclass(frozen=True)
 class Feature(Series):
-    """A series from which power is predicted, such as a utilization or a clock.
+    """A time series from which power is predicted, such as a utilization or a clock.
 
-    It has a name from `features` unless a third party supplies it. A counter is named for its rate.
+    Its name is one of `features.OWN_FEATURES`, unless it comes from a site's Prometheus query. A
+    counter is named for its rate, as in `cpu_cycles_per_s`.
     """
 
     scope: Scope = "all"
@@ -155,7 +156,7 @@ def _why_refused(meter: Meter, steps: list[Step], gaps: list[Step]) -> str | Non
 
 
 def _fresh_times_s(meter: Meter) -> np.ndarray:
-    """Return the times of a meter's new readings. A counter that has not risen has none."""
+    """Return the times of a meter's readings, except where an energy counter did not rise."""
     if not meter.is_counter:
         return meter.times_s
     return meter.times_s[np.diff(meter.values, prepend=-np.inf) > 0]
@@ -183,9 +184,10 @@ def _mean_w(meter: Meter, step: Step) -> float:
 
 
 def _missed_its_clock(recording: Recording, step: Step) -> bool:
-    """Tell whether a stress step ran at another clock than the locked one.
+    """Tell whether a stress step's median clock was more than 5% off the locked frequency.
 
-    Only a busy GPU must run at its lock. A CPU's lock is a ceiling, which idle cores stay below.
+    A busy GPU must run at its lock. A CPU's lock is a ceiling, which idle cores stay below, so for
+    a CPU only a higher clock counts.
     """
     if step.kind != "stress" or not step.locked_core_mhz:
         return False
@@ -283,7 +285,10 @@ def _empty_steps(steps: Sequence[Step], by_step: Sequence[Floats]) -> Iterator[s
 def _step_rows(
     step: Step, meter: Meter, features: Sequence[Feature], row_s: float, params: TrainingParams
 ) -> Floats:
-    """Return one step's rows, each with its end time, its power and its features."""
+    """Return the training rows of one load step, each with its end time, watts and features.
+
+    The step's first seconds are skipped, since meters lag.
+    """
     settled_s = step.start_s + min(params.settle_s, (step.end_s - step.start_s) / 2)
     times_s, values = _between(meter, settled_s, step.end_s)
     if meter.is_counter:
@@ -318,7 +323,10 @@ def _last_before(series: Series, time_s: float) -> float:
 
 
 def _spaced(times_s: Floats, row_s: float) -> Floats:
-    """Pick times about `row_s` or more apart, or the first and last if they span less."""
+    """Pick the boundaries of training rows from `times_s`, at least about `row_s` seconds apart.
+
+    If the times span less than that, return the first and the last.
+    """
     edges = list(times_s[:1])
     for time_s in times_s[1:]:
         if time_s - edges[-1] >= _JITTER * row_s:
@@ -327,13 +335,20 @@ def _spaced(times_s: Floats, row_s: float) -> Floats:
 
 
 def _per_interval(is_counter: bool, times_s: Floats, values: Floats, edges: Floats) -> Floats:
-    """Return a counter's rate or a gauge's mean between each two edges, or NaN if unknown."""
+    """Return a counter's rate or a gauge's mean for each interval between consecutive `edges`.
+
+    An unknown value is NaN.
+    """
     read = _rate if is_counter else _mean
     return np.array([read(times_s, values, start_s, end_s) for start_s, end_s in pairwise(edges)])
 
 
 def _rate(times_s: Floats, values: Floats, start_s: float, end_s: float) -> float:
-    """Return a counter's rate between the readings around an interval, or the nearest two."""
+    """Return a counter's increase per second over an interval, or NaN if it was reset.
+
+    It uses the readings that enclose the interval, or else the nearest two. With fewer than two
+    readings, the rate is NaN.
+    """
     if len(times_s) < 2:
         return np.nan
     first = np.clip(np.searchsorted(times_s, start_s, "right") - 1, 0, len(times_s) - 2)
@@ -353,7 +368,10 @@ def _mean(times_s: Floats, values: Floats, start_s: float, end_s: float) -> floa
 
 
 def _smoothed(rows: Floats, most: int) -> Floats:
-    """Return trailing means over at most `most` rows, and over at most half of the rows."""
+    """Smooth each column but the first (the time) with a trailing mean.
+
+    The window is `most` rows or half of all rows, whichever is less.
+    """
     window = min(most, len(rows) // 2)
     if window < 2:
         return rows

@@ -112,9 +112,10 @@ def _weights(fitted: Any) -> dict[str, Any]:
 
 
 def _curve(shape: Shape, rows: Floats, power_w: Floats, roles: list[Role]) -> Regressor:
-    """Fit a curve of one feature.
+    """Fit the power as a logarithmic, exponential or logistic curve of its best-correlated feature.
 
-    Only the rate and the middle are searched for. Height and intercept follow by least squares.
+    Only the curve's rate and midpoint are searched for. Its height and intercept follow by least
+    squares.
     """
     feature = _main_feature(rows, power_w, roles)
     x = rows[:, feature]
@@ -143,7 +144,7 @@ def _curve(shape: Shape, rows: Floats, power_w: Floats, roles: list[Role]) -> Re
 
 
 def _main_feature(rows: Floats, power_w: Floats, roles: list[Role]) -> int:
-    """Return the index of the use that correlates most strongly with the power."""
+    """Return the index of the non-clock feature that correlates most strongly with the power."""
     varying = [
         index for index, role in enumerate(roles) if role.endswith("use") and np.ptp(rows[:, index])
     ]
@@ -247,7 +248,7 @@ FIT: dict[Trainer, Callable[[Floats, Floats, list[Role]], Regressor]] = {
 
 
 class HeldOut(NamedTuple):
-    """The errors on held-out workloads of a model, and of always predicting the mean."""
+    """The errors on held-out workloads of a model, and of always predicting the mean power."""
 
     errors: Errors
     of_mean: Errors
@@ -276,7 +277,7 @@ def train(
     trainers: Iterable[Trainer],
     gate: Gate,
 ) -> Outcome:
-    """Train each trainer on each feature group, and choose the best of the candidates."""
+    """Fit each algorithm to each feature group, cross-validate the models, and choose the best."""
     validation = _CrossValidation(samples, subject, hold_out(samples), gate)
     wanted = sorted(trainers, key=TRAINERS.index)
     candidates = [
@@ -288,9 +289,9 @@ def train(
 
 
 def _choose(candidates: Sequence[Candidate]) -> Candidate | None:
-    """Return the simplest candidate among those tied for the lowest held-out error.
+    """Return the simplest candidate model whose held-out error is within 3% of the lowest, or None.
 
-    Candidates that passed the gate come first. One that extrapolates wildly is never chosen.
+    If any passed the accuracy gate, only those count. One that extrapolates wildly is never chosen.
     """
     tested = [
         (candidate, candidate.model.assessment, candidate.model.assessment.held_out.mae_w)
@@ -316,7 +317,7 @@ def _choose(candidates: Sequence[Candidate]) -> Candidate | None:
 
 @dataclass(frozen=True)
 class _CrossValidation:
-    """Trains and tests candidates on one set of rows."""
+    """Trains candidate power models on one set of rows, and tests them on held-out workloads."""
 
     samples: Samples
     subject: ModelTarget
@@ -357,7 +358,7 @@ class _CrossValidation:
     def _assess(
         self, fitted_w: Floats, held_out_w: Floats, extrapolation: str | None
     ) -> Assessment:
-        """Compute a model's errors, and decide whether it passes the gate."""
+        """Compute a model's errors, and decide whether it passes the accuracy gate."""
         held_out = self._held_out(held_out_w) if self.holdout.count else None
         reason = extrapolation or (
             held_out and why_inaccurate(held_out, self.subject.output, self.gate)
@@ -396,7 +397,7 @@ class _CrossValidation:
 
 
 def hold_out(samples: Samples) -> Holdout:
-    """Cluster the stress workloads by their mean use, for cross-validation.
+    """Cluster the stress workloads by their mean utilization, into folds for cross-validation.
 
     Similar workloads are held out together, so that none is tested on a model trained on its twin.
     """
@@ -416,7 +417,7 @@ def hold_out(samples: Samples) -> Holdout:
 
 
 def why_inaccurate(held_out: HeldOut, output: Output, gate: Gate) -> str | None:
-    """Return why a model's held-out error fails the gate, or None if it passes."""
+    """Return why a model's held-out error is too large, or None if it passes the accuracy gate."""
     mae_w, mean_mae_w = held_out.errors.mae_w, held_out.of_mean.mae_w
     if (
         not mae_w < _MAX_FRACTION_OF_BASELINE_ERROR * mean_mae_w
@@ -439,7 +440,7 @@ def why_inaccurate(held_out: HeldOut, output: Output, gate: Gate) -> str | None:
 def _why_extrapolates(
     regressor: Regressor, rows: Floats, power_w: Floats, roles: list[Role]
 ) -> str | None:
-    """Return how a model predicts absurd watts for mixed or heavier loads, or None if it does not.
+    """Return a reason if a model predicts absurd watts for mixed or heavier loads, else None.
 
     Stress loads mostly use one part of a device at a time, and tenants use several. A model that
     owes its fit to large terms which cancel out goes wrong as soon as two loads meet. The test

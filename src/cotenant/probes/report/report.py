@@ -92,7 +92,7 @@ def _is_plotted(plot: Plot, row: SeriesRow) -> bool:
 
 
 def _names(findings: Findings, rows: Sequence[SeriesRow], without: str = "") -> list[str]:
-    """Return a name for each row, from its metric and all its labels but `without`."""
+    """Return a legend name for each series, from its metric and its labels except `without`."""
     several = len({row["metric"] for row in rows}) > 1
     names = []
     for row in rows:
@@ -136,7 +136,10 @@ def _number(row: SeriesRow, label: str) -> float | None:
 def _line_chart(
     plot: Plot, unit: str, lines: dict[str, list[tuple[float, float]]], is_averaged: bool
 ) -> Chart:
-    """Draw the highest lines. `is_averaged` says that some points are means of several samples."""
+    """Draw a line chart of the `_MAX_LINES` lines whose values sum highest.
+
+    `is_averaged` adds a note that some points are means of several samples.
+    """
     highest = sorted(lines, key=lambda name: -sum(y for _, y in lines[name]))[:_MAX_LINES]
     shown = [name for name in lines if name in highest]
     over_time = plot.x == "time"
@@ -188,7 +191,7 @@ def _segments(
 
 
 def _log_ticks(numbers: Sequence[float]) -> Spec:
-    """Return a log axis with ticks at powers of ten, where Vega's own would crowd each other."""
+    """Return a log axis with ticks at powers of ten, since Vega's default ticks would overlap."""
     low, high = math.ceil(math.log10(min(numbers))), math.floor(math.log10(max(numbers)))
     ticks = {"values": [10.0**power for power in range(low, high + 1)]} if high - low >= 2 else {}
     return {"format": ",.4~r", "labelOverlap": True, "labelSeparation": 8, **ticks}
@@ -199,7 +202,7 @@ def _axis_title(text: str, plot: Plot) -> str | None:
 
 
 def _bar_chart(findings: Findings, plot: Plot, unit: str, figures: Sequence[SeriesRow]) -> Chart:
-    """Draw a bar for the mean of each of the first series."""
+    """Draw a bar chart of each series' mean, for the first `_MAX_BARS` series."""
     shown = figures[:_MAX_BARS]
     data = [
         {"name": name, "metric": row["metric"], "y": row["mean"], "end": max(row["mean"], 0)}
@@ -231,7 +234,7 @@ def _bar_chart(findings: Findings, plot: Plot, unit: str, figures: Sequence[Seri
 
 @dataclass(frozen=True)
 class ProbeReport(Report):
-    """The report of a probe job. Only its tables need the connection to be still open."""
+    """The report of a probe job. `table` and `as_data` need its connection to be still open."""
 
     connection: Reader
     job: Row
