@@ -79,11 +79,11 @@ class RunAttempt(Attempt[RunPlan]):
         self.artifacts.add(kind, name, content)
 
     def save_manifest(self, name: str, manifest: object) -> None:
-        """Store a manifest. Fault trials replace pods, so later ones of a name are numbered."""
+        """Store a manifest, numbering the name if it is taken, as when a pod is replaced."""
         self.save_json("manifest", self._unused_name(f"manifests/{name}", "json"), manifest)
 
     def save_log(self, part: str) -> None:
-        """Store a pod's log, numbered in the same way as its manifest."""
+        """Store the log of the pod named `part`, numbering the file's name if it is taken."""
         if log := self.pods.log(part):
             self.save_if_possible("log", self._unused_name(f"logs/{part}", "log"), log)
 
@@ -99,7 +99,7 @@ class RunAttempt(Attempt[RunPlan]):
             self.job.row.note_failure(self.number, str(error))
 
     def require_store(self) -> None:
-        """Raise the first failure that `save_if_possible` has put off."""
+        """Raise the first error from saving a raw file, which `save_if_possible` has put off."""
         if self._store_error:
             raise self._store_error
 
@@ -156,6 +156,9 @@ def periodic_sample_store(attempt: RunAttempt, collector: Agent) -> Callable[[],
 
 @contextmanager
 def sampling(attempt: RunAttempt) -> Iterator[Callable[[], None]]:
-    """Connect to the collector, and yield the function of `periodic_sample_store`."""
+    """Connect to the collector, and yield a function that stores its GPU samples every 15 s.
+
+    The caller must keep calling that function while it waits.
+    """
     with attempt.pods.agent(COLLECTOR) as collector:
         yield periodic_sample_store(attempt, collector)

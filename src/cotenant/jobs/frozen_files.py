@@ -36,7 +36,7 @@ def place_in_study(engine: Engine, dag_id: str, dag_run_id: str) -> PlaceInStudy
 
 @retry_on_disconnect
 def files_named(engine: Engine, name: str) -> dict[UUID, bytes]:
-    """Return the content of each frozen file with this name, by the id of its owner."""
+    """Return every stored copy of the input file `name`, by the id of its study or job."""
     query = select(frozen_files.c.owner_id, frozen_contents.c.content).join(frozen_contents)
     with engine.connect() as connection:
         rows = connection.execute(query.where(frozen_files.c.name == name))
@@ -45,14 +45,17 @@ def files_named(engine: Engine, name: str) -> dict[UUID, bytes]:
 
 @dataclass(frozen=True)
 class FrozenFiles:
-    """The frozen files of one study or job. Equal contents are stored only once."""
+    """The input files (plans, traces, pod scripts) that a study or job stored when it started.
+
+    Equal contents are stored only once.
+    """
 
     engine: Engine
     owner_id: UUID
 
     @retry_on_disconnect
     def write(self, files: Mapping[str, bytes]) -> None:
-        """Store all the files or none. A file that the owner has already stays as it is."""
+        """Store the files in one transaction. One that this study or job already has is kept."""
         hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
         contents = {hashes[name]: content for name, content in files.items()}
         with self.engine.begin() as connection:
@@ -96,7 +99,7 @@ class FrozenFiles:
 
 @retry_on_disconnect
 def frozen_files_of(engine: Engine, own_id: UUID, dag_id: str, dag_run_id: str) -> FrozenFiles:
-    """Return the files of a DAG run: its own if it has any, and otherwise its study's."""
+    """Return the input files stored at a DAG run's start: its own if any, else its study's."""
     with engine.connect() as connection:
         has_own = connection.scalar(select(exists().where(frozen_files.c.owner_id == own_id)))
     place = None if has_own else place_in_study(engine, dag_id, dag_run_id)
@@ -104,7 +107,11 @@ def frozen_files_of(engine: Engine, own_id: UUID, dag_id: str, dag_run_id: str) 
 
 
 def frozen_programs(files: FrozenFiles, with_nvml: bool = False) -> dict[str, str]:
-    """Return the pod programs as they were at the start, even if cotenant has been upgraded."""
+    """Return the pod scripts' source by file name, as stored when the job or its study started.
+
+    An upgrade of cotenant therefore does not change them. If none are stored, the installed ones
+    are returned.
+    """
     stored = {name: text.decode() for name, text in files.read_folder(PROGRAMS_FOLDER).items()}
     if not with_nvml:
         stored.pop("pynvml.py", None)
@@ -112,7 +119,7 @@ def frozen_programs(files: FrozenFiles, with_nvml: bool = False) -> dict[str, st
 
 
 def frozen_trace(files: FrozenFiles, file_name: str) -> bytes:
-    """Return the content of a request trace as it was at the start."""
+    """Return a request trace's content as it was stored when the job or its study started."""
     if (content := files.read(file_name)) is None:
         raise CotenantError(f"The warehouse has no copy of {file_name}. Clear the whole DAG run.")
     return content

@@ -30,7 +30,11 @@ _Events = dict[int, dict[str, str | None]]
 
 @dataclass(frozen=True)
 class Ending:
-    """What has happened to a DAG run since it was last cleared. Each text field is a cause."""
+    """Whether and why a DAG run ended early since it was last cleared, and its retries left.
+
+    Each text field holds a cause: `stopped` by a person, `cut_off` from outside as by a lost pod,
+    `disturbed` by other work on the device, or `failed` in a way that would only repeat.
+    """
 
     stopped: str | None = None
     cut_off: str | None = None
@@ -50,7 +54,7 @@ class Ending:
 
     @property
     def is_stop(self) -> bool:
-        """Whether the run's status is `stopped`. A run that had already failed stays failed."""
+        """Whether the run should get the status `stopped`: it was stopped, and had not failed."""
         return bool(self.stopped and not self.failed)
 
     def resumes(self, is_disturbed: bool = False) -> bool:
@@ -65,7 +69,7 @@ class Ending:
         return bool(is_disturbed or self.disturbed) and self.repeats_left > 0
 
     def describe_cut_off(self) -> str | None:
-        """Return why the run was cut off, if it was, and say so if it has no resume left."""
+        """Return the outside cause that interrupted the run, if any, noting used-up resumes."""
         if self.cut_off and self.resumes_left <= 0:
             return f"It was resumed {MOST_RESUMES} times, and cut off again: {self.cut_off}"
         return self.cut_off
@@ -99,7 +103,11 @@ class Interruptions:
             connection.execute(row.on_conflict_do_nothing())
 
     def begin(self, uncleared: Iterable[str] = ()) -> None:
-        """Record a start, which ends an earlier stop unless the run has resumed by itself."""
+        """Record that the DAG run has started, and which tasks still have states from before.
+
+        After an automatic resume, an earlier stop and a study's wait for the run carry over. After
+        a clear by a person, they do not.
+        """
         self.note("started", " ".join(uncleared))
         earlier = _events(self.engine, self.subject_id).get(self.clear_number - 1, {})
         if "resumed" in earlier:
@@ -108,12 +116,15 @@ class Interruptions:
                     self.note(event, earlier[event])
 
     def ending(self) -> Ending:
-        """Return what has happened to the DAG run since this clearing."""
+        """Return whether and why the DAG run was stopped or failed, as of this `clear_number`."""
         return _ending(_events(self.engine, self.subject_id), self.clear_number)
 
 
 def latest_ending(engine: Engine, subject_id: UUID) -> Ending:
-    """Return the ending of a study, run, job or sweep, for a caller outside its DAG run."""
+    """Return whether and why a study, run, job or sweep ended early, since it was last cleared.
+
+    This is for a caller outside the DAG run, so the result never allows a resume.
+    """
     events = _events(engine, subject_id)
     return replace(_ending(events, max(events, default=0)), may_resume=False)
 
@@ -135,7 +146,7 @@ def was_stopped(engine: Engine, dag_id: str, dag_run_id: str) -> bool:
 
 @retry_on_disconnect
 def _events(engine: Engine, subject_id: UUID) -> _Events:
-    """Return each event's cause, by the clear number and the event's name."""
+    """Return a DAG run's stored events as {times cleared: {event name: cause}}."""
     found: _Events = {}
     with engine.connect() as connection:
         for row in connection.execute(select(run_events).filter_by(subject_id=subject_id)):
@@ -144,7 +155,7 @@ def _events(engine: Engine, subject_id: UUID) -> _Events:
 
 
 def _ending(events: _Events, clear_number: int) -> Ending:
-    """Return the `Ending` at this clear number, with the resumes that the DAG run has left."""
+    """Sum up a DAG run's events after `clear_number` clears: why it ended, and its retries left."""
     current = events.get(clear_number, {})
     # Clearing one task raises the number while the others go on running.
     stops = (each.get("stopped") for number, each in events.items() if number >= clear_number)

@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 # and a busy Airflow can delay the next task.
 LAPSE_ALLOWED = timedelta(minutes=30)
 _HOLDER_PREFIX = "janitor-"
-# How long to honour the marks against autoscalers of another installation, which may be gone.
+# How long to honour a node's scale-down protection by another installation, which may be gone.
 _UNKNOWN_HOLDER_LIMIT = timedelta(days=7)
 
 
@@ -87,14 +87,14 @@ class Unfinished:
             return [(row[0], row[1]) for row in connection.execute(query)]
 
     def study_sites(self) -> list[str]:
-        """Return the sites of the studies that have no run, and so are missing from `sites`."""
+        """Return the sites of the studies that have not stored any run yet."""
         site, has_run = studies.c.settings["site"].astext, runs.c.study_id == studies.c.study_id
         query = select(site).where(site.is_not(None), ~exists().where(has_run)).distinct()
         with self._engine.connect() as connection:
             return list(connection.scalars(query))
 
     def simulations(self) -> list[tuple[UUID, str, str]]:
-        """Return the id, the DAG id and the DAG run id of each running sweep."""
+        """Return the id, the DAG id and the DAG run id of each running simulation sweep."""
         query = select(simulations.c.simulation_id, simulations.c.dag_id, simulations.c.dag_run_id)
         with self._engine.connect() as connection:
             found = connection.execute(query.filter_by(status="running"))
@@ -103,8 +103,9 @@ class Unfinished:
     def sites(self) -> list[tuple[str, str]]:
         """Return each site and node on which a job may have left something.
 
-        A job has its row before it creates or changes anything. Runs from a bundle are left out,
-        since they ran on someone else's cluster, whatever their site is called.
+        A job has its row before it creates or changes anything. Runs that were imported from a
+        bundle are left out, since they ran on someone else's cluster, whatever their site is
+        called.
         """
         from_elsewhere = exists().where(imports.c.subject_id.in_([runs.c.run_id, runs.c.study_id]))
         query = select(runs.c.site, runs.c.node).filter_by(origin="measured").distinct()
@@ -120,7 +121,7 @@ class Unfinished:
             return sorted((row[0], row[1]) for row in connection.execute(every))
 
     def dag_run_of(self, run_id: str) -> tuple[str, str] | None:
-        """Return the DAG and the DAG run of a run, a node job or a study, if it is ours."""
+        """Return the DAG id and DAG run id of a job or study, or None if it is not stored here."""
         query = select(runs.c.dag_id, runs.c.dag_run_id).where(runs.c.run_id.cast(Text) == run_id)
         of_jobs = select(node_jobs.c.dag_id, node_jobs.c.dag_run_id)
         of_studies = select(literal(STUDY_DAG_ID), studies.c.dag_run_id)
@@ -144,7 +145,7 @@ class Janitor:
     is_active: Callable[[str, str], bool]
 
     def clear_nodes(self) -> tuple[list[OpenRun], list[str]]:
-        """Clear each site's node, and return the jobs that are dead and the sites' problems.
+        """Remove what dead jobs left on each site's node. Return those jobs, and any errors.
 
         One site's failure does not hold up the others.
         """
@@ -162,7 +163,7 @@ class Janitor:
         return self._dead([*runs, *jobs], results), problems
 
     def lift_autoscaler_marks(self) -> None:
-        """Allow autoscalers to remove the nodes that only dead studies and runs still protect.
+        """Remove the scale-down protection from nodes that only dead studies and runs protect.
 
         A study may die before any run has recorded its node, so each site's whole cluster is read.
         """
@@ -182,7 +183,10 @@ class Janitor:
     def _is_done(
         self, unfinished: Unfinished, is_our_node: bool, holder: str, since: datetime
     ) -> bool:
-        """Tell whether the work that protected a node from autoscalers no longer needs the node."""
+        """Tell whether the job or study that protected a node from scale-down no longer needs it.
+
+        A holder that this warehouse does not know is given a week, and only on a node that we used.
+        """
         if unfinished.dag_run_of(holder):
             return self._is_over(unfinished, holder)
         return is_our_node and datetime.now(UTC) - since > _UNKNOWN_HOLDER_LIMIT
@@ -254,7 +258,10 @@ def clean_up_node(cluster: Cluster, site: Site, is_over: Callable[[str], bool]) 
 
 
 def _restore(cluster: Cluster, site: Site) -> bool:
-    """Restore the node by its own record, since a site may name neither it nor its GPUs."""
+    """Restore the node's settings from the record on the node, and tell whether there was any.
+
+    The site's file is not relied on, since it may name neither the node nor its GPUs.
+    """
     node = cluster.node(site.node)
     return node is not None and NodeHold(cluster, pinned_to(site, node)).restore()
 
@@ -276,7 +283,10 @@ def _is_changed(cluster: Cluster, site: Site) -> bool:
 
 @contextmanager
 def _logging_failure(where: str) -> Iterator[None]:
-    """Log a failure to lift a node's autoscaler protection. The next round tries again."""
+    """Log, instead of raising, an error in removing a node's scale-down protection.
+
+    The janitor's next pass tries again.
+    """
     try:
         yield
     except CotenantError as error:

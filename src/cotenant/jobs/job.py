@@ -94,7 +94,7 @@ class Job(ABC, Generic[P, A]):
 
     @property
     def needs_node(self) -> bool:
-        """Whether the job uses a node at all. A retraining works from stored data."""
+        """Whether the job uses a node at all. Retraining power models on stored data does not."""
         return True
 
     @property
@@ -119,12 +119,12 @@ class Job(ABC, Generic[P, A]):
 
     @cached_property
     def fenced_cluster(self) -> Cluster:
-        """A client that refuses to change anything once the job has lost its lease."""
+        """A Kubernetes client that refuses to change anything once the job has lost its lease."""
         return fenced(self.cluster, self.lease)
 
     @cached_property
     def frozen(self) -> FrozenFiles:
-        """The files that were stored when the job, or its study, started."""
+        """The input files (plan, traces, pod scripts) stored when the job or its study started."""
         return frozen_files_of(self.warehouse, self.id, self.dag_id, self.dag_run_id)
 
     @cached_property
@@ -133,7 +133,7 @@ class Job(ABC, Generic[P, A]):
         return frozen_programs(self.frozen, self.plan.on_gpu)
 
     def try_acquire_leases(self) -> str | None:
-        """Take all of the job's nodes and return None, or take none and say which is busy.
+        """Lease all of the job's nodes and return None, or lease none and say which is busy.
 
         Taking all or none keeps two jobs from waiting for each other.
         """
@@ -156,7 +156,7 @@ class Job(ABC, Generic[P, A]):
 
     @contextmanager
     def step(self) -> Iterator[A]:
-        """Yield the live attempt, renew the leases meanwhile, and record why the step failed."""
+        """Wrap a step of the job: yield the open attempt, renew the leases, and store any error."""
         if (number := self.row.live_attempt()) is None:
             raise CutOffError("The attempt has ended before this step could begin")
         try:
@@ -204,7 +204,7 @@ class Attempt(ABC, Generic[P]):
         self.job.renew_leases()
 
     def clear_nodes(self) -> None:
-        """Remove what dead jobs left on the nodes, and keep autoscalers off the site's node."""
+        """Remove dead jobs' objects and node settings, and keep autoscalers off the site's node."""
         job, site = self.job, self.plan.site
         if may_patch_node(site):
             protect_node(job.fenced_cluster, site.node, str(job.id))

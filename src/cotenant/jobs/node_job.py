@@ -25,7 +25,7 @@ P = TypeVar("P", bound=JobPlan)
 
 
 class JobRow:
-    """One node job's row in the warehouse, with its status and its latest attempt."""
+    """A power run's or probe job's row in the warehouse, with its status and latest attempt."""
 
     def __init__(self, engine: Engine, job_id: UUID) -> None:
         self._engine, self._job_id = engine, job_id
@@ -82,9 +82,10 @@ class JobRow:
     def close(
         self, attempt: int | None, why_unfinished: str | None = None, ending: Ending | None = None
     ) -> None:
-        """Give the job its status: it has succeeded if no step failed and nothing is unfinished.
+        """Set the job's final status: succeeded if no step failed and nothing is unfinished.
 
-        This may be repeated, since a task that needs no node can be cleared alone.
+        Otherwise it is failed or stopped. This may be repeated, since a task that needs no node can
+        be cleared alone in Airflow.
         """
         if (attempt := attempt or self.latest_attempt()) is None:
             return
@@ -159,7 +160,7 @@ def require_live(connection: Connection, job_id: UUID, attempt: int) -> None:
 
 
 def list_jobs(connection: Reader) -> list[Row]:
-    """Return the most recent node jobs, with the latest first."""
+    """Return the most recent power runs and probe jobs, with the latest first."""
     return _find(connection, "true")
 
 
@@ -169,7 +170,7 @@ def describe_job(connection: Reader, job_id: UUID) -> Row | None:
 
 
 def job_of_dag_run(connection: Reader, dag_id: str, dag_run_id: str) -> UUID | None:
-    """Return the id of a DAG run's node job, or None if it has none."""
+    """Return the id of a DAG run's power run or probe job, or None if it has none."""
     found = _find(connection, "(dag_id, dag_run_id) = (%s, %s)", dag_id, dag_run_id)
     return next((row["id"] for row in found), None)
 
@@ -218,7 +219,7 @@ class NodeJob(Job[P, "NodeJobAttempt[P]"]):
 
 
 class NodeJobAttempt(Attempt[P]):
-    """An attempt of a node job. Its raw files are stored in the warehouse as text."""
+    """An attempt of a power run or probe job. Its raw files go into the warehouse as text."""
 
     job: NodeJob[P]
 

@@ -66,7 +66,7 @@ def tear_down(
     reraise=True,
 )
 def give_node_back(cluster: Cluster, lease: NodeLease, plan: PodPlan, holder: str) -> None:
-    """Remove the holder's objects, restore the node's settings and release the lease.
+    """Delete the objects of the job `holder`, restore the node's settings and release the lease.
 
     The whole sequence is retried once, on top of each call's own retries.
     """
@@ -92,7 +92,7 @@ def give_node_back(cluster: Cluster, lease: NodeLease, plan: PodPlan, holder: st
 
 @contextmanager
 def _collecting(errors: list[BaseException]) -> Iterator[None]:
-    """Log any error of the block, Airflow's timeout included, and add it to `errors`."""
+    """Log any error in the `with` block, even Airflow's timeout, and collect it in `errors`."""
     try:
         yield
     except BaseException as error:

@@ -44,7 +44,7 @@ _LATE_LIMIT_S = 30
 def aiperf_config(
     plan: RunPlan, tenant_index: int, url: str, levels: Sequence[Level], seed: int
 ) -> Config:
-    """Return AIPerf's configuration for one tenant of a closed loop, with a phase per level."""
+    """Return one tenant's AIPerf configuration, with a phase at each fixed concurrency level."""
     params, counts = plan.params, plan.suite.request_counts
     place = tenant_index % params.tenants
     concurrencies = [split_concurrency(int(level.load), params)[place] for level in levels]
@@ -66,10 +66,10 @@ def aiperf_config(
 def scheduled_config(
     plan: RunPlan, place: int, url: str, seed: int, dataset: Config, warmups: int, steps: int
 ) -> Config:
-    """Return AIPerf's configuration for one tenant of an open loop, with `steps` phases.
+    """Return one tenant's AIPerf configuration for `steps` levels of scheduled (open-loop) load.
 
-    The constant rate in each phase is only a stand-in. The load agent gives each phase its real
-    schedule just before the phase starts.
+    `place` is the tenant's index on its device. The constant rate in each phase is only a stand-in:
+    the load pod gives each phase its real send times just before the phase starts.
     """
     measured = [
         _measured_phase(plan, step_name(step), plan.params.duration_s + _LATE_LIMIT_S)
@@ -81,7 +81,7 @@ def scheduled_config(
 
 
 def step_name(number: int) -> str:
-    """Return the name of an open loop's phase with this number."""
+    """Return AIPerf's name for the nth measured phase of an open loop, such as `scheduled3`."""
     return f"scheduled{number}"
 
 
@@ -107,7 +107,7 @@ def tokenizer_configs(plan: RunPlan) -> list[Config]:
 
 
 def worker_count(plan: RunPlan, place: int) -> int:
-    """Return how many AIPerf workers the tenant at `place` on a device gets.
+    """Return how many AIPerf worker processes load the tenant with index `place` on its device.
 
     A site that requests more CPUs for the load pod gets more workers.
     """
@@ -117,7 +117,10 @@ def worker_count(plan: RunPlan, place: int) -> int:
 
 
 def cpu_request(plan: RunPlan) -> str:
-    """Return the CPUs that the load pod asks for, unless the site sets its own request."""
+    """Return the load pod's default CPU request, sized for the run's highest load.
+
+    It is a Kubernetes quantity, such as `1500m`. A request in the site's file replaces it.
+    """
     least = _cpus(CPU_REQUESTS[plan.site.device.kind]["load"])
     needed = sum(
         _CPUS_PER_WORKER_CPU * _worker_cpus(plan, tenant.index) + _IDLE_CPUS_PER_TENANT
@@ -132,7 +135,10 @@ def cpu_request(plan: RunPlan) -> str:
 
 
 def _worker_cpus(plan: RunPlan, place: int) -> float:
-    """Return the CPUs that a tenant's workers need together, at the run's highest load."""
+    """Estimate the CPUs that one tenant's AIPerf workers need at the run's highest load.
+
+    `place` is the tenant's index on its device.
+    """
     params, kind = plan.params, plan.site.device.kind
     # This holds in an open loop too, where `concurrency` is how many requests the servers work on
     # at once.

@@ -91,7 +91,10 @@ def why_no_completion(
 
 
 class AttemptPods:
-    """The pods of one attempt, each named by its part, such as `tenant-1` or `collector`."""
+    """Finds, waits for and talks to the pods of one attempt of a run.
+
+    Each pod is addressed by its `part`, a short name such as `tenant-1` or `collector`.
+    """
 
     def __init__(
         self,
@@ -100,14 +103,17 @@ class AttemptPods:
         attempt: AttemptId,
         log_file: Callable[[str], str] | None = None,
     ) -> None:
-        """Prepare to reach the pods. `log_file` names a part's saved log, for errors."""
+        """Set up access to an attempt's pods, without calling the cluster yet.
+
+        `log_file` maps a pod's short name to where its log will be saved, which errors then cite.
+        """
         self._log_file = log_file
         self._cluster, self._plan, self._attempt = cluster, plan, attempt
         self._namespace = plan.site.namespace
 
     @property
     def parts(self) -> list[str]:
-        """The names of all the parts that the attempt can have."""
+        """The short names of all pods that the attempt can have, such as `tenant-1` or `load`."""
         tenants = [tenant.name for tenant in self._plan.tenants]
         daemon = [MPS] if self._plan.mode.mps_daemon else []
         servers = dict.fromkeys([*tenants, *map(self._frontend, tenants)])
@@ -115,17 +121,20 @@ class AttemptPods:
         return [*servers, *daemon, *probes, LOAD, COLLECTOR]
 
     def pod(self, part: str) -> Manifest | None:
-        """Return the part's pod, or the newest one if an operator creates them, or None."""
+        """Return the pod with the short name `part`, such as `tenant-1`, or None if it is absent.
+
+        If the engine's operator has created several pods for that name, the newest is returned.
+        """
         if not self._is_operated(part):
             return self._cluster.pod(self._namespace, self._attempt.name(part))
         pods = self._cluster.pods(self._attempt.labels | {PART_LABEL: part})
         return max(pods, key=lambda pod: pod["metadata"]["creationTimestamp"], default=None)
 
     def log(self, part: str) -> bytes:
-        """Return the part's log.
+        """Return the log of the pod with the short name `part`, such as `tenant-1`.
 
-        An operator's container is restarted as soon as it crashes, so its log from before that,
-        which holds the cause, comes first.
+        For a pod that an operator manages, the previous container's log comes first. Such a
+        container is restarted as soon as it crashes, and only its old log holds the cause.
         """
         where = self._namespace, self._name(part)
         latest = self._cluster.log(*where)
@@ -137,7 +146,7 @@ class AttemptPods:
         return container_state(self.pod(part)) == "running"
 
     def live_pod(self, part: str) -> Manifest:
-        """Return the part's pod. Raise an error that quotes its log if it cannot run."""
+        """Return the pod named `part`, or raise an error that quotes its log if it cannot run."""
         pod = self.pod(part)
         options = {"grace": GPU_UNSCHEDULABLE_GRACE} if self._plan.on_gpu else {}
         problem = why_cannot_run(pod, self._cluster.events, **options)
@@ -147,7 +156,7 @@ class AttemptPods:
         return pod
 
     def require_not_lost(self, part: str) -> None:
-        """Raise `CutOffError` if the part's pod was ended from outside."""
+        """Raise `CutOffError` if the pod named `part` was ended from outside, as by an eviction."""
         self._require_not_lost(part, self.pod(part))
 
     def _require_not_lost(self, part: str, pod: Manifest | None) -> None:
@@ -159,9 +168,9 @@ class AttemptPods:
         raise CutOffError(f"The pod of {part} was ended from outside: {problem}")
 
     def why_not_ready(self, tenant: str) -> str | None:
-        """Return None once a tenant completes a request, or else why it has not yet.
+        """Return why a tenant's server is not ready yet, or None once it completes a request.
 
-        Raise an error if waiting longer is of no use.
+        Raise an error if its pod has failed, or its time limit for starting has passed.
         """
         parts = dict.fromkeys([tenant, self._frontend(tenant)])
         created = (
@@ -234,13 +243,13 @@ class AttemptPods:
         return stated_version(text or "", engine.version_pattern)
 
     def url(self, tenant: str) -> str:
-        """Return the address at which other pods reach the tenant's server."""
+        """Return the URL at which other pods reach the tenant's server."""
         address = self.live_pod(self._frontend(tenant))["status"]["podIP"]
         host = f"[{address}]" if ":" in address else address
         return f"http://{host}:{self._plan.engine.port}"
 
     def await_running(self, part: str) -> None:
-        """Wait until the part's container runs, for at most the site's `image_pull_limit_s`."""
+        """Wait until the pod named `part` runs, for at most the site's `image_pull_limit_s`."""
         limit_s = self._plan.site.image_pull_limit_s
 
         def has_started() -> bool:
@@ -251,7 +260,7 @@ class AttemptPods:
 
     @contextmanager
     def agent(self, part: str) -> Iterator[Agent]:
-        """Wait until an agent pod runs, and yield a client for it."""
+        """Wait until one of our helper pods, such as the collector, runs, and yield its client."""
         self.await_running(part)
 
         def require_alive() -> None:
@@ -263,7 +272,7 @@ class AttemptPods:
             yield agent
 
     def execute(self, part: str, command: list[str]) -> str:
-        """Run a command in the part's pod, and return what it prints."""
+        """Run a command in the pod named `part`, and return what it prints."""
         return self._cluster.execute(self._namespace, self._name(part), command)
 
     def observe(
@@ -300,7 +309,7 @@ class AttemptPods:
         return observations
 
     def _failure(self, part: str, message: str) -> CotenantError:
-        """Return an error that adds the first errors and the end of the part's log to `message`."""
+        """Return an error of `message` plus the first errors and last lines of the pod's log."""
         if excerpt := log_excerpt(self.log(part).decode(errors="replace")):
             message += f"\n{excerpt}"
             if self._log_file:
@@ -316,7 +325,7 @@ class AttemptPods:
         return body.decode(errors="replace") if status == HTTPStatus.OK else None
 
     def _is_operated(self, part: str) -> bool:
-        """Tell whether the part's pod is created by the engine's operator."""
+        """Tell whether the engine's Kubernetes operator, and not cotenant, creates this pod."""
         ours = (COLLECTOR, LOAD, MPS, WATCHER, CANARY)
         return self._plan.engine.operator is not None and part not in ours
 
@@ -328,7 +337,10 @@ class AttemptPods:
         return str(pod["metadata"]["name"]) if pod else self._attempt.name(part)
 
     def _operated_object(self, tenant: str) -> Manifest:
-        """Return the custom object of a tenant. Raise an error if it is gone or has failed."""
+        """Return the custom resource from which the engine's operator creates a tenant's pods.
+
+        Raise an error if it is gone or has failed.
+        """
         assert self._plan.engine.operator
         api_version, kind = (
             self._plan.engine.operator.object[key] for key in ("apiVersion", "kind")
@@ -347,7 +359,7 @@ class AttemptPods:
 
 
 def in_volcano_units(cluster: Cluster, site: Site, tenant: Tenant) -> Tenant:
-    """Return the tenant with its memory request in the node's units, if it asks Volcano in MiB.
+    """Return the tenant with its Volcano GPU memory request converted from MiB to node units.
 
     A unit is `gpuMemoryFactor` MiB, which shows only once the plugin runs on the node, so a plan
     asks in MiB. Percentages are no way round that: no node advertises them, and since release 1.13

@@ -55,7 +55,7 @@ _NOT_FOR_OPERATORS = ("restartPolicy", "activeDeadlineSeconds", "automountServic
 
 
 def server_volumes(plan: RunPlan) -> list[Volume]:
-    """Return the volumes of a model server: host paths, its workload's, and the hub's cache."""
+    """Return a model server's volumes: host paths, the workload's own, and the model cache."""
     cache = plan.site.hub.cache if _uses_hub(plan.files.model, plan.files.tokenizer) else None
     return [*host_volumes(plan), *plan.workload.volumes, *filter(None, [cache])]
 
@@ -77,7 +77,10 @@ def tokenizer_volumes(plan: RunPlan) -> list[Volume]:
 
 
 def _hub_access(plan: RunPlan, volumes: list[Volume], *locations: str) -> Manifest:
-    """Return a container patch with the hub's variables, for opening these paths or hub names."""
+    """Return a container patch with the Hugging Face variables needed to open `locations`.
+
+    Each location is a local path or a Hugging Face repository name.
+    """
     hub = plan.site.hub
     if not _uses_hub(*locations):
         # HF_HUB_OFFLINE is not set here, since AIPerf would then take a tokenizer's path for a hub
@@ -183,7 +186,10 @@ def mps_pod(plan: RunPlan, attempt: AttemptId) -> Manifest:
 
 
 def _gpu_sources(plan: RunPlan, markers: dict[str, str]) -> Manifest:
-    """Return the collector's settings for its sources of GPU samples: NVML, or dcgm-exporter."""
+    """Return the collector's settings for sampling GPUs through NVML or dcgm-exporter.
+
+    `markers` has each tenant's marker mount, by which the collector recognises its processes.
+    """
     telemetry = plan.site.telemetry
     names = {"devices": {device.uuid: device.name for device in plan.possible_devices}}
     if not telemetry.dcgm_url:
@@ -211,11 +217,12 @@ def _affinity_avoiding(hostname: str) -> Manifest:
 
 
 def programs_of_run(plan: RunPlan, programs: Mapping[str, str] | None = None) -> dict[str, str]:
-    """Return the programs that a benchmark run may start, out of `programs` or today's.
+    """Return the source, by file name, of the pod scripts that a benchmark run may start.
 
-    The others are left out because the programs' hashes decide whether two runs were set up
-    alike. A study's frozen programs have only file names, so renaming a file of `power/` or
-    `probes/` would change the hashes of an unfinished study's remaining runs.
+    They come from `programs`, by default the installed ones. Scripts that only power runs or probes
+    need are left out, because the scripts' hashes decide whether two runs were set up alike. A
+    study's stored scripts have only file names, so renaming a file of `power/` or `probes/` would
+    change the hashes of an unfinished study's remaining runs.
     """
     folders = ["power"] if plan.watchers else ["power", "probes"]
     unused = {path.name for folder in folders for path in program_files(folder)}
@@ -249,7 +256,10 @@ def tenant_objects(
 
 
 def shared_objects(plan: RunPlan, attempt: AttemptId, tenant: Tenant) -> list[Manifest]:
-    """Return the objects that a device's first tenant creates for all of them, such as a claim."""
+    """Return the Kubernetes objects that a device's tenants share, such as a ResourceClaim.
+
+    Only the device's first tenant creates them, so the list is empty for the others.
+    """
     tenant_metadata = metadata(plan, attempt, tenant.name, "tenant")
     return [merge({"metadata": tenant_metadata}, each) for each in tenant.objects]
 
@@ -284,7 +294,7 @@ def tenant_pod(
 
 
 def named_gpus(plan: RunPlan, tenant: Tenant) -> str | None:
-    """Return the UUIDs by which a mode attaches a tenant's GPU itself, without a device plugin.
+    """Return the GPU or MIG UUIDs if the mode attaches them without a device plugin, else None.
 
     A mode names them in NVIDIA_VISIBLE_DEVICES. `with_gpus` then attaches them as the site's
     `gpu_access` says.

@@ -155,7 +155,7 @@ class CacheAccess(NamedTuple):
 
     @property
     def arguments(self) -> list[str]:
-        """The arguments of `CACHE_PROGRAM`."""
+        """The command-line arguments for the script that tests access to the model cache."""
         return [self.action, *self.folders]
 
 
@@ -184,7 +184,10 @@ def cache_access(plan: RunPlan) -> CacheAccess | None:
 
 
 def cache_trial_pod(plan: RunPlan, attempt: AttemptId, access: CacheAccess) -> Manifest:
-    """Return a pod that has the cache and the engine's user, but the collector's small image."""
+    """Return a pod for testing whether the engine's user can access the model cache.
+
+    It mounts the cache and runs as that user, but uses the collector's small image.
+    """
     python = plan.runtime(COLLECTOR, PYTHON)
     container = base_container(plan, "collector", python.image, [python.program], {})
     volumes = [*host_volumes(plan), access.cache]
@@ -195,7 +198,10 @@ def cache_trial_pod(plan: RunPlan, attempt: AttemptId, access: CacheAccess) -> M
 
 
 def cache_problem(access: CacheAccess, printed: Sequence[str]) -> str | None:
-    """Return which access `CACHE_PROGRAM` was denied, with the remedy, or None if it had all."""
+    """Return the cache access that the test script was denied, with the remedy, or None.
+
+    `printed` holds the lines that the script, `CACHE_PROGRAM`, printed.
+    """
     refusals = [line.removeprefix(_REFUSED) for line in printed if line.startswith(_REFUSED)]
     if not refusals:
         return None
@@ -208,7 +214,7 @@ def cache_problem(access: CacheAccess, printed: Sequence[str]) -> str | None:
 
 
 def operator_may_grant(plan: RunPlan, access: CacheAccess) -> bool:
-    """Tell whether the real pods may get access to the cache although the trial pod did not.
+    """Tell whether the real pods may get access to the model cache though the test pod did not.
 
     Dynamo's operator gives its pods an `fsGroup`, with which the kubelet changes the owner of every
     file on some kinds of claim. A trial must change nothing, so its pod has none.
@@ -246,7 +252,7 @@ def plan_gaps(cluster: Cluster, plan: RunPlan) -> list[str]:
 
 
 def planned_switch(cluster: Cluster, plan: RunPlan) -> Switch:
-    """Return the label changes that the run would make once the node is free."""
+    """Return the node label changes that would switch the node to this mode, once it is free."""
     node = NodeFacts.read(cluster, plan.site.node, with_dra=bool(plan.node.dra_driver))
     return plan_switch(plan.node, node.at_rest(), plan.site)
 
@@ -312,7 +318,10 @@ def has_admin_claim_template(cluster: Cluster, site: Site) -> bool:
 
 
 def plugin_setting_gaps(cluster: Cluster, plan: RunPlan, node: NodeFacts) -> Iterator[str]:
-    """Yield what is wrong with the plan's plugin, whether it runs or has yet to be started."""
+    """Yield each setting of the DRA driver or Volcano's plugin that would break this run.
+
+    The plugin's pods are read if it is running, and otherwise its DaemonSet.
+    """
     plugin = plan.node.plugin
     daemons = of_plugin(node.daemons, plugin) or of_plugin(node.daemon_sets, plugin)
     if daemons and plugin == DRA and plan.tenants[0].checks("mps_client"):
@@ -350,7 +359,10 @@ def _dra_mps_gaps(driver: Daemon) -> Iterator[str]:
 
 
 def _resets_compute_mode(driver: Daemon) -> bool:
-    """Tell whether the image's tag shows a release that resets the compute mode by itself."""
+    """Tell whether this DRA driver release resets the GPU's compute mode after MPS by itself.
+
+    The release is read from the image's tag.
+    """
     image = next(each["image"] for each in driver.pod_spec["containers"] if each["name"] == "gpus")
     tag = re.search(r":v?(\d+)\.(\d+)\.\d+[^/]*$", image)
     return tag is not None and _DRA_FIXED <= (int(tag[1]), int(tag[2])) < _DRA_BY_YEAR
@@ -396,7 +408,10 @@ def _hami_scheduler_gaps(cluster: Cluster, site: Site) -> Iterator[str]:
 
 
 def _plugin_gaps(cluster: Cluster, site: Site, plugin: str) -> Iterator[str]:
-    """Yield why a plugin, running or still to be started, could not serve a tenant here."""
+    """Yield why a device plugin could not give a tenant its GPU under the site's `gpu_access`.
+
+    The plugin may be running, or still to be started.
+    """
     pods = of_plugin(daemon_pods(cluster, site.node), plugin)
     daemons = pods or of_plugin(daemon_sets(cluster, site.node), plugin)
     if not daemons:
@@ -419,9 +434,10 @@ def _plugin_gaps(cluster: Cluster, site: Site, plugin: str) -> Iterator[str]:
 
 
 def _passes_bare_uuids(daemon: Daemon) -> bool:
-    """Tell whether a plugin hands out GPUs as bare UUIDs in NVIDIA_VISIBLE_DEVICES.
+    """Tell whether a device plugin hands out GPUs as bare UUIDs in NVIDIA_VISIBLE_DEVICES.
 
-    A strategy that cannot be read counts as no, since a trial or the run will show it.
+    If its device list strategy cannot be read, the answer is no, since a test pod or the run will
+    show it.
     """
     flags = _STRATEGY_FLAG.findall(" ".join(daemon.words))
     strategies = ",".join(flags) or daemon.env.get("DEVICE_LIST_STRATEGY", "")
@@ -442,7 +458,7 @@ def _remedy(site: Site, plugin: str) -> str:
 
 
 def _why_missing(cluster: Cluster, node: NodeFacts, needed: Installed) -> str | None:
-    """Return how the cluster lacks something that must be installed, or None if it has it."""
+    """Return the unmet prerequisite (an object, node condition or label) with its fix, or None."""
     if needed.object:
         return (
             None if cluster.exists(needed.object) else f"there is no {needed.object}: {needed.fix}"

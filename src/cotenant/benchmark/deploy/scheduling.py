@@ -63,7 +63,10 @@ def why_load_stays(cluster: Cluster, plan: RunPlan) -> str | None:
 
 
 def why_no_room_for_load(cluster: Cluster, plan: RunPlan, neighbours: list[Manifest]) -> str | None:
-    """Return why the load pod fits neither beside `neighbours` nor on another node, or None."""
+    """Return why no node has the CPUs that the load pod requests, or None if one has.
+
+    `neighbours` are the run's other pods, which take CPUs on the tenants' node.
+    """
     node = cluster.node(plan.site.node) or {}
     offered = amounts(node.get("status", {}).get("allocatable", {}))["cpu"]
     needed = manifest_requests(load_pod(plan, AttemptId(uuid4(), 1)))["cpu"]

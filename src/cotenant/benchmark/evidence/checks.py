@@ -89,9 +89,10 @@ def _amount(text: str) -> int:
 
 
 def _without_controller(files: dict[str, str], controller: str) -> float | None:
-    """Return no limit if a v2 cgroup has the controller switched off, and otherwise None.
+    """Return the limit of a cgroup that has no limit file: infinity, or None for unknown.
 
-    Such a cgroup has no limit, and no file that says so.
+    It is infinity if a v2 cgroup has the controller switched off, since such a cgroup has no limit,
+    and no file that says so.
     """
     enabled = files.get("cgroup.controllers")
     return _UNLIMITED if enabled is not None and controller not in enabled.split() else None
@@ -99,7 +100,7 @@ def _without_controller(files: dict[str, str], controller: str) -> float | None:
 
 @dataclass(frozen=True)
 class Observation:
-    """The raw facts about one tenant at one moment."""
+    """A tenant's container state, restarts and in-container readings, and foreign pods nearby."""
 
     container_state: str
     restarts: int
@@ -132,7 +133,10 @@ class Finding:
 
 
 def judge(tenants: Sequence[Tenant], observations: Mapping[str, Observation]) -> list[Finding]:
-    """Run every check of each tenant of a CPU run, given the observations by tenant name."""
+    """Check that a CPU sharing mode is in force, and return a finding per tenant and check.
+
+    `observations` holds what was read from each tenant's container, by tenant name.
+    """
     findings = []
     for tenant in tenants:
         observation = observations[tenant.name]

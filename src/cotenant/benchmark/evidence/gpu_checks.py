@@ -50,10 +50,10 @@ _SM_TOLERANCE = 2
 
 
 def memory_cap(view: TenantView) -> _Judged | None:
-    """Judge the memory limit by the allocation that was tried before the engine started.
+    """Check whether the tenant's GPU memory cap is enforced, or absent if the mode sets none.
 
-    A refusal proves a cap only if the GPU itself still had room. A tenant with a whole GPU is not
-    judged.
+    The proof is an allocation past the tenant's share, tried before the engine started. A refusal
+    proves a cap only if the GPU itself still had room. A tenant with a whole GPU gives None.
     """
     grant, report = view.tenant.grant, view.inside.start
     if not grant.allocation_to_try_mib(view.plan.site.device):
@@ -76,7 +76,7 @@ def memory_cap(view: TenantView) -> _Judged | None:
 
 
 def _after_refusal(view: TenantView, allocated_mib: float, expected: str, got: str) -> _Judged:
-    """Judge an allocation that ran out of memory, by how much the GPU itself had free."""
+    """Judge whether a failed test allocation proves a memory cap, or only that the GPU was full."""
     grant, gpu = view.tenant.grant, view.gpu_at(view.tenant.name)
     cap_mib = grant.memory_limit_mib
     free_mib = gpu.memory_free_mib if gpu else None
@@ -97,9 +97,9 @@ def _after_refusal(view: TenantView, allocated_mib: float, expected: str, got: s
 
 
 def _held_within(view: TenantView, cap_mib: int, expected: str, got: str) -> _Judged:
-    """Check that the engine's own memory is within a cap that has refused the probe.
+    """Check that the server's own GPU memory is within the cap that stopped the test allocation.
 
-    The probe is another client than the engine, so the engine's use is read from outside.
+    The test ran as a separate CUDA client, so the server's use is read from the host.
     """
     covers = view.tenant.grant.memory_limit_covers
     observed = f"per {covers}: a new client was refused after {got}"
@@ -112,10 +112,11 @@ def _held_within(view: TenantView, cap_mib: int, expected: str, got: str) -> _Ju
 
 
 def compute_cap(view: TenantView) -> _Judged | None:
-    """Judge HAMi's core limit by the later part of the tenant's busiest stretch of load.
+    """Check that HAMi's core limit holds the tenant's SM utilization down.
 
-    Loaded alone, the tenant must also show that it wanted more, or it would pass with no limiter.
-    Under the real load it need only stay within the limit, in the windows that are long enough.
+    The highest mean of any period of load is judged, leaving out each period's first seconds. When
+    loaded alone, the tenant must also peak above the limit, or it would pass with no limiter. Under
+    the real load it need only stay within the limit, in periods that are long enough.
     """
     if view.observed.sm_use is None:
         return None
@@ -150,13 +151,16 @@ def compute_cap(view: TenantView) -> _Judged | None:
 
 
 def _settled_mean_pct(stretch: SmUse) -> float | None:
-    """Return the mean once the limiter has had time to act, or None if too little is left."""
+    """Return the mean SM utilization, in percent, after HAMi's limiter has had time to act.
+
+    Return None if too few readings remain.
+    """
     later_pct = [reading.pct for reading in stretch if reading.at_s >= _SETTLING_S]
     return fmean(later_pct) if len(later_pct) >= _FEWEST_READINGS else None
 
 
 def judge_gpus(observed: GpuObservations) -> list[Finding]:
-    """Run every check of each tenant of a GPU run."""
+    """Check that a GPU sharing mode is in force, and return a finding per tenant and check."""
     findings = []
     for view in observed.views:
         name = view.tenant.name
@@ -192,7 +196,7 @@ def inventory_problems(plan: RunPlan, inspection: Inspection) -> list[str]:
 
 
 def assign_instances(plan: RunPlan, inspection: Inspection) -> dict[str, str]:
-    """Return the UUID of each tenant's instance, by the tenant's name.
+    """Choose a MIG instance for each tenant, and return their UUIDs by tenant name.
 
     The tenants of one device get instances of one GPU. The run takes the first of the site's GPUs
     that have the instances, since a layout may partition only some of them.
@@ -318,7 +322,7 @@ def _sms_seen(view: TenantView) -> _Judged:
 
 
 def _hami_library(view: TenantView, wanted: bool = True) -> _Judged:
-    """Check that HAMi's library is in every CUDA process of the tenant, or else in none."""
+    """Check that HAMi's library is in all of the tenant's CUDA processes if `wanted`, else none."""
     expected = f"libvgpu.so in {'every' if wanted else 'no'} process that uses CUDA"
     users = [each for each in view.inside.processes or [] if each.cuda]
     if not users:
@@ -358,10 +362,10 @@ def _no_mps(view: TenantView) -> _Judged:
 
 
 def _no_mps_in_nvml(view: TenantView) -> _Judged:
-    """Check by NVML's list alone that the tenant is not an MPS client.
+    """Check by NVML's process list alone that the tenant is not an MPS client.
 
-    This is for a stack that uses MPS only to account for memory. What CUDA's own MPS attribute says
-    in such a container is not known.
+    This is for a sharing layer that uses MPS only to account for memory. What CUDA's own MPS
+    attribute says in such a container is not known.
     """
     expected = "none of its GPU processes among NVML's MPS clients"
     if not view.processes:
@@ -428,7 +432,7 @@ GPU_CHECKS: dict[CheckName, Callable[[TenantView], _Judged | None]] = {
 
 
 def _instances_on(plan: RunPlan, gpu: Gpu) -> list[str] | None:
-    """Return one instance for each of a device's tenants, or None if the GPU lacks any."""
+    """Return a MIG instance's UUID for each tenant of this GPU, or None if one is missing."""
     profiles = {each.name: each for each in plan.site.device.mig_profiles}
     chosen: list[str] = []
     for profile in (profiles[name] for name in plan.node.mig_profiles):

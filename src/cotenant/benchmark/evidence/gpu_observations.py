@@ -35,7 +35,10 @@ SmUse = list[SmReading]
 
 @dataclass(frozen=True)
 class GpuObservations:
-    """What the tenants, the collector and the MPS daemon reported at one stage of a run."""
+    """What the tenants, the collector and the MPS daemon reported for one check of a GPU mode.
+
+    A run is checked before the load, after it, and in each fault trial.
+    """
 
     plan: RunPlan
     observations: Mapping[str, Observation]
@@ -48,7 +51,7 @@ class GpuObservations:
 
     @cached_property
     def outside(self) -> HostView:
-        """The collector's inspection of the GPUs, parsed."""
+        """The GPUs' state as the collector pod sees it from the host, outside the tenants."""
         return parse_host_view(self.inspection)
 
     @cached_property
@@ -63,7 +66,7 @@ class GpuObservations:
 
 @dataclass(frozen=True)
 class TenantView:
-    """The part of a stage's observations that concerns one tenant."""
+    """The GPU observations about one tenant, from inside its container and from the host."""
 
     observed: GpuObservations
     tenant: Tenant
@@ -107,7 +110,7 @@ class TenantView:
 
     @property
     def others(self) -> list["TenantView"]:
-        """The views of the run's other tenants."""
+        """The observations about each of the run's other tenants."""
         return [view for view in self.observed.views if view.tenant.name != self.tenant.name]
 
     def gpu_at(self, snapshot: str) -> Gpu | None:
@@ -120,7 +123,10 @@ class TenantView:
         return (self.observed.sm_use or {}).get(self.tenant.name, [])
 
     def raw(self, snapshot: str | None = None, with_sm_use: bool = False) -> str:
-        """Return, as JSON, all the data on which a verdict about this tenant can rest."""
+        """Return as JSON the raw observations of this tenant, to be stored with a check's verdict.
+
+        `snapshot` names an earlier snapshot of the GPUs to include.
+        """
         inspection = self.observed.inspection
         parts = {
             "inside": self.printed,

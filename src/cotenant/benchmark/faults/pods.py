@@ -1,7 +1,8 @@
-"""Creates and replaces the pods of fault trials: the offender, the neighbours and the canary.
+"""Creates and replaces the pods of fault trials.
 
-A neighbour is a model server or a compute loop. The watcher is the pod that sends the servers their
-requests during a trial.
+The offender injects the fault. Its neighbours are the other tenants, each a model server or a
+compute loop. The canary is a compute loop on another GPU. The watcher is the pod that sends the
+servers their requests during a trial.
 """
 
 import logging
@@ -49,7 +50,7 @@ class FaultTrialPods:
 
     def __init__(self, attempt: RunAttempt, create: Create) -> None:
         self._attempt, self._plan, self._create = attempt, attempt.plan, create
-        # What runs now as each part of the attempt.
+        # What each pod runs now, by its short name.
         self._present: dict[str, VictimKind | Literal["other"]] = {
             tenant.name: "server" for tenant in self._plan.tenants
         }
@@ -59,7 +60,7 @@ class FaultTrialPods:
 
     @property
     def neighbours(self) -> list[Tenant]:
-        """All the tenants but the offender, in the order in which they start."""
+        """All tenants except the one that injects the fault, in the order in which they start."""
         return [each for each in self._plan.start_order if each.name != self._plan.offender.name]
 
     def mark_mps_dirty(self) -> None:
@@ -67,7 +68,7 @@ class FaultTrialPods:
         self._mps_is_dirty = self._plan.mode.mps_daemon is not None
 
     def remove(self, parts: Iterable[str]) -> None:
-        """Save the logs of these parts and delete their pods. A part that is absent is skipped."""
+        """Save the logs of the named pods and delete the pods, skipping any that are absent."""
         if not (leaving := [part for part in parts if part in self._present]):
             return
         frontends = [frontend_of(part) for part in leaving if self._plan.engine.operator]
@@ -76,10 +77,11 @@ class FaultTrialPods:
             del self._present[part]
 
     def restore(self, kind: VictimKind) -> dict[str, float]:
-        """Remove the offender, and give each other tenant a running neighbour of this kind.
+        """Reset the pods for the next fault trial, and return each new one's start-up seconds.
 
-        Return the seconds that each new neighbour took to get ready, by name. They include the
-        clean-up, but not the wait for the other neighbours.
+        The fault-injecting pod is removed, and every other tenant is left running as `kind`: a
+        model server or a compute loop. The seconds, by tenant name, include the clean-up, but not
+        the wait for the other tenants.
         """
         started = time.monotonic()
         to_replace = [
@@ -107,7 +109,7 @@ class FaultTrialPods:
         }
 
     def start_offender(self, fault: Fault) -> None:
-        """Start the offender in its tenant's place, and wait until it is ready to inject."""
+        """Start the fault-injecting pod in place of the last tenant, and wait until it is ready."""
         attempt = self._attempt
         tenant = fitted_to_node(attempt, self._plan.offender)
         pod = offender_pod(self._plan, attempt.identity, tenant, fault, mps_access(attempt, tenant))
@@ -124,9 +126,10 @@ class FaultTrialPods:
         self._await(tenant.name, is_armed)
 
     def add_canary(self, busy_device: str) -> tuple[str | None, str | None]:
-        """Start a compute loop on a spare GPU, and return that device's name and None.
+        """Start a canary: a compute loop on a spare GPU, to show if a fault reaches other GPUs.
 
-        A trial can do without a canary, so on a failure this returns None and the reason.
+        Return its device's name and None. A trial can do without a canary, so on a failure this
+        returns None and the reason.
         """
         spare = [each for each in self._plan.site.devices if each.name != busy_device]
         if not spare:
@@ -213,14 +216,20 @@ def loop_pod(plan: RunPlan, attempt: AttemptId, tenant: Tenant, mps: Manifest | 
 
 
 def canary_pod(plan: RunPlan, attempt: AttemptId, uuid: str) -> Manifest:
-    """Return a compute loop on the GPU or MIG instance `uuid`, bypassing every sharing layer."""
+    """Return a control pod that runs a compute loop on a spare GPU during fault trials.
+
+    It gets the GPU or MIG instance `uuid` directly, bypassing every sharing layer.
+    """
     settings = {"role": "loop", "name": CANARY, "threads": 1, "device_kind": "gpu"}
     pod = agent_pod(plan, attempt, CANARY, _AGENT, settings, host_volumes(plan))
     return with_gpus(plan, pod, uuid, "compute,utility")
 
 
 def watcher_pod(plan: RunPlan, attempt: AttemptId) -> Manifest:
-    """Return the pod that loads the servers. It runs on the offender's node, to share its clock."""
+    """Return the pod that sends requests to the model servers during a fault trial.
+
+    It runs on the same node as the pod that injects the fault, to share its clock.
+    """
     settings = {"role": "watcher", "cores": plan.site.load_cores}
     return agent_pod(plan, attempt, WATCHER, _AGENT, settings, host_volumes(plan))
 
@@ -228,7 +237,7 @@ def watcher_pod(plan: RunPlan, attempt: AttemptId) -> Manifest:
 def _in_place_of(
     plan: RunPlan, attempt: AttemptId, tenant: Tenant, settings: Manifest, mps: Manifest | None
 ) -> Manifest:
-    """Return a tenant's pod, with its name and its share, but running the fault agent."""
+    """Return a tenant's pod, with its name and share, that runs `fault_agent.py` and no server."""
     # A GPU engine's image has a Python, and is known to work under this mode.
     engine_python = Runtime(
         image=plan.for_tenant_at(tenant.index).engine_runtime.image, program="python3"

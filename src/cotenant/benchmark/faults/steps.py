@@ -50,7 +50,7 @@ _POLL_S = 0.5
 
 
 def run_fault_trials(attempt: RunAttempt, create: Create) -> None:
-    """Run the fault trials that the plan asks for, if any."""
+    """Run the plan's fault trials, if any, after verifying the mode if that is still to do."""
     # Clearing this task starts a new attempt, but runs neither the load nor its evidence.
     if not attempt.measurements.has_evidence("after"):
         take_evidence(attempt.job, "after")
@@ -61,7 +61,10 @@ def run_fault_trials(attempt: RunAttempt, create: Create) -> None:
 
 
 def _inject_faults(attempt: RunAttempt, create: Create) -> None:
-    """Run each trial that has no result yet, and raise an error if any is inconclusive."""
+    """Run and store each fault trial that has no conclusive result yet.
+
+    Raise an error at the end if any of them is inconclusive.
+    """
     plan, rows = attempt.plan, _fault_rows(attempt)
     settled = rows.settled()
     for fault in plan.params.faults:
@@ -91,7 +94,7 @@ def _inject_faults(attempt: RunAttempt, create: Create) -> None:
 
 
 def _run_trial(attempt: RunAttempt, trial_pods: FaultTrialPods, case: FaultCase) -> TrialResult:
-    """Start the offender, verify the mode, inject the fault, and judge what it has done."""
+    """Run one fault trial: start the faulty pod, verify the mode, inject, and judge the harm."""
     plan = attempt.plan
     trial_pods.start_offender(case.fault)
     evidence = verify_trial_pods(attempt)
@@ -130,10 +133,10 @@ def _run_trial(attempt: RunAttempt, trial_pods: FaultTrialPods, case: FaultCase)
 
 
 class _TrialWatch:
-    """Injects one trial's fault, and observes the neighbours before and after it.
+    """Injects one trial's fault, and observes the other tenants before and after it.
 
-    `servers` names the neighbours to which the watcher's pod sends requests. Each of `loops` is a
-    pod that keeps its own record.
+    `servers` names the model servers, to which a watcher pod sends requests. `loops` names the pods
+    that run a compute loop, each of which keeps its own record.
     """
 
     def __init__(
@@ -154,11 +157,11 @@ class _TrialWatch:
 
     @property
     def facts(self) -> OffenderFacts:
-        """All that the offender has reported so far."""
+        """All that the fault-injecting pod has reported so far."""
         return msgspec.convert(self._facts, OffenderFacts)
 
     def baseline(self) -> str | None:
-        """Put the neighbours to work, and return why they are not healthy, or None if they are."""
+        """Load the other tenants before the fault, and return why they are unhealthy, or None."""
         plan, pods = self._attempt.plan, self._attempt.pods
         tokens = min(_REPLY_TOKENS, plan.params.output_tokens)
         request = {"limit_s": _COMPLETION_LIMIT_S, "tokens": tokens, "extra": plan.engine.request}
@@ -190,7 +193,7 @@ class _TrialWatch:
         return dict(self._collector.call("xids", uuids=uuids)) if uuids else {}
 
     def inject(self) -> Span:
-        """Inject the fault, wait out the watch, stop the offender, and return the trial's times."""
+        """Inject the fault, wait `fault_watch_s` seconds, stop it, and return the trial's times."""
         fault, asked_ns = self._case.fault, self._now_ns()
         self._ask_offender("inject")
 
@@ -236,7 +239,10 @@ class _TrialWatch:
         return {name: harm_to(own, span, expected) for name, own in exchanges.items()}
 
     def _ask_offender(self, action: str) -> None:
-        """Send the offender an action and merge its reply, or record that its container ended."""
+        """Send the fault-injecting pod a command, and add its reply to the facts kept about it.
+
+        If its container has ended, record the time, and whether it was out of memory.
+        """
         if "container_out_of_memory" in self._facts:
             return
         try:
@@ -248,7 +254,7 @@ class _TrialWatch:
             self._facts["ended_ns"] = self._now_ns()
 
     def _terminate(self) -> object:
-        """Have the MPS daemon terminate the offender's CUDA contexts, and return its reply."""
+        """Have the MPS daemon end the fault-injecting pod's CUDA contexts, and return its reply."""
         pids = [
             process.pid
             for gpu in parse_host_view(self._collector.call("inspect")).now.gpus
@@ -323,7 +329,10 @@ def _neighbour(
 def _replace_harmed(
     attempt: RunAttempt, trial_pods: FaultTrialPods, case: FaultCase, result: TrialResult
 ) -> None:
-    """Remove every pod that may have been harmed, and time the replacement of those that died."""
+    """Delete the pods that a fault may have harmed, and restart the tenants if any died.
+
+    The time that a dead one's replacement took is stored as its recovery time.
+    """
     started = time.monotonic()
     healthy = {
         each.name for each in result.neighbours if each.harm.effect in ("unharmed", "slowed")

@@ -16,7 +16,7 @@ from cotenant.warehouse.tables import fault_neighbours, fault_trials
 
 @dataclass(frozen=True)
 class TrialResult:
-    """The verdict of one fault trial, with what it rests on."""
+    """The verdict of one fault trial, with proof that the fault fired and each neighbour's harm."""
 
     verdict: Verdict
     reason: str | None
@@ -44,7 +44,7 @@ class FaultRows:
 
     @retry_on_disconnect
     def add(self, case: FaultCase, result: TrialResult) -> None:
-        """Store a trial with its neighbours, superseding any earlier attempt's result for it."""
+        """Store a fault trial and each watched tenant's harm, superseding any earlier attempt's."""
         trial_id, span, proof = self._id(case), result.span, result.proof
         with self._engine.begin() as connection:
             require_current(connection, self._run_id, self._attempt)

@@ -49,7 +49,7 @@ _HARMED = {"died": "died", "disturbed": "was disturbed"}
 
 
 class OffenderFacts(msgspec.Struct):
-    """What the offender's pod has reported about its fault. Times are by the node's clock."""
+    """What the fault-injecting pod has reported about its fault. Times are by the node's clock."""
 
     armed: bool = False
     injected_ns: int | None = None
@@ -67,7 +67,7 @@ class OffenderFacts(msgspec.Struct):
     container_out_of_memory: bool = False
 
     def has_acted(self, fault: Fault) -> bool:
-        """Tell whether the fault is under way or over, so that the watch can begin."""
+        """Tell whether the fault has taken effect: its process has ended, or a hog is at work."""
         return bool(self.ended_ns or (fault in HOGS and self.busy_ns))
 
 
@@ -81,7 +81,10 @@ class Proof(NamedTuple):
 
 
 class Exchange(msgspec.Struct):
-    """A request to a server, or a step of a compute loop. With no end, it was still in flight."""
+    """One request to a server, or one step of a compute loop, during a fault trial.
+
+    If `end_ns` is None, it was still in flight.
+    """
 
     start_ns: int
     # When each token arrived, or when the step's result did.
@@ -93,7 +96,7 @@ class Exchange(msgspec.Struct):
 
 
 class Watch(msgspec.Struct):
-    """The record of a trial's exchanges, by neighbour."""
+    """The requests or compute steps that were recorded in a fault trial, by the pod's name."""
 
     exchanges: dict[str, list[Exchange]]
 
@@ -137,7 +140,10 @@ class Harm:
 
 @dataclass(frozen=True)
 class Neighbour:
-    """A tenant or a canary that was watched during a trial, with the harm that it took."""
+    """A pod that was watched during a fault trial, with the harm that it took.
+
+    Its role is `victim` if it shared the device with the fault, and otherwise `canary`.
+    """
 
     name: str
     role: Role
@@ -148,7 +154,11 @@ class Neighbour:
 
 
 def judge_trial(proof: Proof, neighbours: Sequence[Neighbour]) -> tuple[Verdict, str | None]:
-    """Return a trial's verdict, with a reason if the trial says nothing about the mode."""
+    """Return a fault trial's verdict, from the worst harm to a tenant on the fault's device.
+
+    A reason comes with it if the trial says nothing about the mode: it is inconclusive, or the
+    fault reached another device too.
+    """
     if not proof.fired:
         return "inconclusive", f"the fault did not fire: {proof.observed}"
     for each in neighbours:
@@ -163,7 +173,10 @@ def judge_trial(proof: Proof, neighbours: Sequence[Neighbour]) -> tuple[Verdict,
 
 
 def prove(fault: Fault, facts: OffenderFacts, cpu_cap_mib: int | None) -> Proof:
-    """Tell from the offender's facts whether the fault fired. `cpu_cap_mib` is None on a GPU."""
+    """Tell from the fault-injecting pod's report whether the fault really fired.
+
+    `cpu_cap_mib` is that pod's memory limit on a CPU site, and None on a GPU.
+    """
     if facts.injected_ns is None:
         return Proof(False, "it was not injected")
     if fault in HOGS:
@@ -182,7 +195,7 @@ def prove(fault: Fault, facts: OffenderFacts, cpu_cap_mib: int | None) -> Proof:
 
 
 def harm_to(exchanges: Sequence[Exchange], span: Span, expected: str | None = None) -> Harm:
-    """Measure the harm to a neighbour, by comparing its exchanges before and after the fault.
+    """Measure a fault's harm to one tenant, by comparing its requests before and after it.
 
     `expected` is the right output. By default it is the output that a server gave every time before
     the fault. If those differed, wrong outputs are not counted.
@@ -213,7 +226,10 @@ def harm_to(exchanges: Sequence[Exchange], span: Span, expected: str | None = No
 
 
 def span_of(fault: Fault, facts: OffenderFacts, asked_ns: int, now_ns: int) -> Span:
-    """Return a trial's times. `asked_ns` and `now_ns` replace those that the offender left out."""
+    """Return when a fault was injected, when it took full effect, and when observation ended.
+
+    If the faulty pod did not report its injection or its stop, `asked_ns` or `now_ns` is used.
+    """
     injected_ns = facts.injected_ns or asked_ns
     at_work_ns = facts.busy_ns if fault in HOGS and facts.busy_ns else injected_ns
     # A hog goes on to the end of the work that it has queued.
@@ -221,15 +237,15 @@ def span_of(fault: Fault, facts: OffenderFacts, asked_ns: int, now_ns: int) -> S
 
 
 def rests_on_speed(fault: Fault, verdict: Verdict) -> bool:
-    """Return whether other work on the device could have brought the verdict about.
+    """Tell whether a fault trial's verdict depends on timing, which other programs can distort.
 
-    Such work can slow a neighbour, or slow its baseline so much that a hog seems harmless.
+    They can slow a neighbour, or slow its baseline so much that a resource hog seems harmless.
     """
     return verdict == "slowed" or (verdict == "isolated" and fault in HOGS)
 
 
 def parse_watch(content: bytes, source: str) -> Watch:
-    """Parse a watcher's or a loop's JSON record. `source` names it in an error."""
+    """Parse the JSON record of a fault trial's requests or compute steps. Errors cite `source`."""
     try:
         return msgspec.json.decode(content, type=Watch)
     except msgspec.DecodeError as error:
@@ -237,13 +253,13 @@ def parse_watch(content: bytes, source: str) -> Watch:
 
 
 def _hit_memory_cap(facts: OffenderFacts, cap_mib: int) -> bool:
-    """Tell whether a CPU offender ran out of memory after taking at least half of its cap."""
+    """Tell whether a CPU fault's process ran out of memory after taking at least half its cap."""
     stopped = facts.exit_code == -signal.SIGKILL or facts.error_code == errno.ENOMEM
     return stopped and (facts.held_mib or 0) >= cap_mib / 2
 
 
 def _prove_hog(fault: Fault, facts: OffenderFacts, injected_ns: int) -> Proof:
-    """Tell whether a compute or memory hog started its work, and kept it up while observed."""
+    """Tell whether a compute or memory hog started its work, and kept it up through the trial."""
     if not facts.busy_ns or (fault == "memory_hog" and not facts.held_mib):
         return Proof(False, f"it never got to work: {_describe_ending(facts)}")
     if facts.stopped_ns is None or (facts.ended_ns and facts.ended_ns < facts.stopped_ns):
@@ -270,16 +286,16 @@ def _describe_ending(facts: OffenderFacts) -> str:
 
 
 def _longest_gap_ms(ticks: Sequence[int], span: Span) -> float | None:
-    """Return the longest pause between two tokens or results that overlaps the watch."""
+    """Return the longest pause between two tokens or results while the fault was observed."""
     gaps = (b - a for a, b in pairwise(ticks) if b > span.injected_ns and a < span.until_ns)
     return max((gap / 1e6 for gap in gaps), default=None)
 
 
 def _slowdown(before: Sequence[Exchange], since: Sequence[Exchange], span: Span) -> float | None:
-    """Return the time that the work within the watch took, over the time that it usually takes.
+    """Return how many times longer a neighbour's work took under the fault than before it.
 
-    An exchange that straddles an end of the watch is taken to have gone at its usual pace outside
-    it. Counting tokens instead would be far off in a short watch, since they come in bursts.
+    A request that lies partly outside the observed period is taken to have gone at its usual pace
+    there. Counting tokens instead would be far off in a short period, since they come in bursts.
     """
     if not before:
         return None
@@ -295,9 +311,10 @@ def _slowdown(before: Sequence[Exchange], since: Sequence[Exchange], span: Span)
 
 
 def _recovery_s(done: Sequence[Exchange], bad: Sequence[Exchange], span: Span) -> float | None:
-    """Return the time from the injection to the first reply after the last bad exchange.
+    """Return the seconds from a fault's injection to the first reply after the last bad one.
 
-    It is 0 if no exchange was bad, and None if no reply followed.
+    A bad request failed or gave a wrong output. The result is 0 if none was bad, and None if no
+    reply followed.
     """
     if not bad:
         return 0

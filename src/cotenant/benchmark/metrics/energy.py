@@ -89,7 +89,10 @@ def _power_steps(samples: Sequence[PowerSample]) -> list[_Step]:
 def _integrate(
     steps: Sequence[_Step], start_s: float, end_s: float, method: Method
 ) -> Energy | None:
-    """Add up the energy of the steps' parts that lie inside the window."""
+    """Integrate power over the window, given the mean watts of each interval between readings.
+
+    Return None if no interval overlaps the window.
+    """
     inside_s = [max(0.0, min(step.end_s, end_s) - max(step.start_s, start_s)) for step in steps]
     if not (covered_s := sum(inside_s)):
         return None

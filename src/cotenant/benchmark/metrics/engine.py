@@ -105,7 +105,7 @@ def _parse_term(page: str, term: str) -> int | None:
 
 
 def stated_version(text: str, pattern: str | None) -> str | None:
-    """Return the version from the first line that matches, or None if no line does.
+    """Return the engine version from the first line of `text` that matches, or else None.
 
     Other lines are never taken, since a preloaded library may print its own around the engine's.
     """
@@ -118,7 +118,7 @@ def stated_version(text: str, pattern: str | None) -> str | None:
 
 
 def known_versions(versions: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a run's stored versions without an engine version that could not be read."""
+    """Return a run's stored software versions, dropping the engine's if it could not be read."""
     engine = str(versions.get("engine") or UNKNOWN_VERSION)
     is_known = engine != UNKNOWN_VERSION and _HAMI_LOG_LINE not in engine
     return {name: value for name, value in versions.items() if name != "engine" or is_known}

@@ -79,7 +79,7 @@ class ContainerView(msgspec.Struct):
 
     @property
     def _listed_instances(self) -> list[tuple[str, str, str]]:
-        """The GPU's UUID, the profile and the UUID of each MIG instance in `nvidia-smi -L`."""
+        """Each MIG instance in `nvidia-smi -L`, as its parent GPU's UUID, profile and own UUID."""
         parts = _GPU_LINE.split(self.nvidia_smi or "")
         return [
             (gpu, profile, uuid)
@@ -181,7 +181,7 @@ def parse_container_view(printed: str) -> ContainerView:
 
 
 def parse_host_view(answer: object) -> HostView:
-    """Parse the collector's answer to an inspection, or raise an error if it is malformed."""
+    """Parse the collector pod's report of the GPUs' state, or raise an error if it is malformed."""
     try:
         return msgspec.convert(answer, HostView)
     except msgspec.ValidationError as error:

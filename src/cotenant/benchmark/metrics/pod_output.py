@@ -88,14 +88,15 @@ _decoder = msgspec.json.Decoder(_Record)
 
 
 def parse_records(lines: Iterable[bytes], source: str) -> list[Request]:
-    """Parse records as `read_records` does, and return them as a list in memory."""
+    """Parse AIPerf's JSON lines into a list of requests, sorted by start and without duplicates."""
     return list(read_records(lines, source, Spool()))
 
 
 def read_records(lines: Iterable[bytes], source: str, spool: Spool) -> RequestTable:
-    """Parse records into a table that is sorted by start time and keeps its requests in `spool`.
+    """Parse AIPerf's JSON lines into a table of requests, sorted by start time.
 
-    A line that was delivered twice counts once. Errors name the file as `source`.
+    The full records go into `spool`, a buffer that overflows to disk. A line that was delivered
+    twice counts once. Errors name the file as `source`.
     """
     spooled, line_numbers, id_hashes = SpooledRequests(spool), array("q"), array("q")
 
@@ -201,9 +202,10 @@ class Sample(msgspec.Struct):
 def parse_phase(
     files: Mapping[str, bytes | Path], tenant: str, asked_output_tokens: int
 ) -> TenantLoad:
-    """Parse one tenant's load from a phase's files, which are given by name.
+    """Parse one tenant's requests and summary from the files of one load level or warm-up.
 
-    A records file that is given as a path is spooled to disk, so that it need not fit in memory.
+    `files` holds each file's content or path, by name. A records file that is given as a path is
+    spooled to disk, so that it need not fit in memory.
     """
     records_name, summary_name = (
         _find(files, tenant, name) for name in (RECORDS_FILE, "phase.json")
@@ -232,7 +234,7 @@ def parse_samples(content: bytes, source: str) -> Iterator[Sample]:
 
 
 def _find(files: Mapping[str, object], tenant: str, name: str) -> str:
-    """Return the path of a tenant's file among a phase's files."""
+    """Return the key in `files` of a tenant's file `name`, or raise an error if it is missing."""
     for path in files:
         if path.endswith(f"/{tenant}/{name}"):
             return path

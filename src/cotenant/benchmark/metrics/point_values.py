@@ -30,10 +30,10 @@ def point_values(
     goal: Goal | None = None,
     kv_cache_tokens: Mapping[str, int | None] | None = None,
 ) -> PointValues:
-    """Compute all values of a point that follow from its plan and its tenants' records.
+    """Compute the metrics and validity flags of one load level, as rows for the warehouse.
 
-    `loads` are those of one device. Without a plan, the tenants are assumed to have had equal
-    loads. `goal` holds the SLO, and defaults to the plan's.
+    `loads` holds the request records of one device's tenants. Without a plan, the tenants are
+    assumed to have had equal loads. `goal` holds the SLO, and defaults to the plan's.
     """
     goal = goal or (plan.params if plan else Goal())
     figures = point_metrics(loads)
@@ -97,7 +97,10 @@ def _planned(plan: RunPlan, tenant: Tenant, level: Level) -> Row:
 
 
 def _load_weight(load: TenantLoad, planned: Row) -> float:
-    """Return a tenant's weight in fairness: its concurrency, or an open loop's asked tokens."""
+    """Return the load offered to a tenant, by which the fairness index divides its throughput.
+
+    It is the concurrency, or in an open loop the output tokens that were asked for.
+    """
     if load.phase.is_open:
         return sum(load.phase.asked_tokens or [load.offered])
     return planned.get("concurrency") or 1

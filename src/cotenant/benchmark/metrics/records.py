@@ -120,7 +120,7 @@ class Phase:
 
 @dataclass(frozen=True)
 class TenantLoad:
-    """One tenant's records for one point."""
+    """One tenant's request records at one load level, with the load generator's summary."""
 
     tenant: str
     phase: Phase
@@ -146,7 +146,7 @@ class TenantLoad:
         return max(len(self.measured), self.phase.sent or 0, len(self.phase.due_ns or []))
 
     def due_ns(self, request: Request) -> int | None:
-        """Return when a request was due: by the schedule, or else when it was issued."""
+        """Return a request's scheduled send time, or else when the load generator issued it."""
         return _scheduled(self.phase.due_ns, request) or request.issued_ns
 
 
@@ -156,7 +156,7 @@ def _scheduled(values: list[int] | None, request: Request) -> int | None:
 
 
 class _ColumnField:
-    """A descriptor that returns the column of its name, for the rows that a table selects."""
+    """A descriptor that exposes one NumPy column of a `RequestTable` as an attribute."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -185,7 +185,7 @@ class RequestTable(Sequence[Request]):
 
     @classmethod
     def of(cls, records: Sequence[Request], arriving: Iterable[Request] | None = None) -> Self:
-        """Build a table over `records`.
+        """Build a table with a NumPy column for each numeric field of the requests in `records`.
 
         If `records` is still being filled, `arriving` yields each record as it is added, so that
         the input is read only once.
@@ -203,14 +203,17 @@ class RequestTable(Sequence[Request]):
         return self.take(self._columns["phase"][self._rows] == self._phases.index(name))
 
     def scheduled(self, by_number: Sequence[int] | None) -> Column:
-        """Return each request's entry in an open loop's schedule, or 0 if it has none."""
+        """Look up each request's value, such as its due time, in a list by request number.
+
+        A request that the list does not cover gets 0.
+        """
         entries, number = np.array([*(by_number or ()), 0], np.int64), self.number
         is_listed = (number >= 0) & (number < len(entries))
         return entries[np.where(is_listed, number, -1).astype(np.intp)]
 
     @property
     def phases(self) -> list[str]:
-        """The names of the phases, in the order of their first requests."""
+        """The names of the load phases (warm-up or levels), ordered by their first requests."""
         codes, firsts = np.unique(self._columns["phase"][self._rows], return_index=True)
         return [self._phases[code] for code in codes[np.argsort(firsts)]]
 
@@ -250,16 +253,19 @@ def ms_to_ns(milliseconds: Column) -> Column:
 
 
 def sum_in_order(values: Column) -> float:
-    """Add up values from first to last.
+    """Add up values strictly from first to last, so that the rounding is reproducible.
 
-    NumPy's pairwise sum can differ in the last digits, which would change the digests of stored
-    imports.
+    NumPy's pairwise sum can differ in the last digits, which would change the hashes of results
+    that were imported earlier.
     """
     return float(np.cumsum(values)[-1]) if len(values) else 0.0
 
 
 def _numbers(request: Request, phases: dict[str, int]) -> tuple[object, ...]:
-    """Return a request as a row of `_ROW`, and add its phase to `phases` if it is new."""
+    """Return a request's numeric fields as one row for a `RequestTable`'s NumPy array.
+
+    `phases` maps phase names to numeric codes, and gains the request's phase if it is new.
+    """
     gaps_ms = request.chunk_gaps_ms
     return (
         request.start_ns,
@@ -326,7 +332,7 @@ class Spool:
 
 
 class SpooledRequests(Sequence[Request]):
-    """A list of requests that is kept in a spool.
+    """A list of requests that is kept serialised in a `Spool`, a buffer that overflows to disk.
 
     The list must be complete before another one starts to use the same spool.
     """

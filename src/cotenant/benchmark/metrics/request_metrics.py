@@ -86,7 +86,7 @@ class PointMetrics:
 
 
 def point_metrics(loads: Sequence[TenantLoad]) -> PointMetrics:
-    """Compute the metrics of one point from the loads of a device's tenants."""
+    """Compute one load level's throughput and latency, for the device and for each tenant."""
     window = common_window(loads)
     in_window = [tokens_in(window, load) if window else None for load in loads]
     counted = _sum_if_known(in_window)
@@ -165,12 +165,11 @@ def tokens_in(window: Window, load: TenantLoad) -> float | None:
 
 
 def edge_error_pct(window: Window, loads: Sequence[TenantLoad], counted: float) -> float | None:
-    """Return the error, in percent, that the window's edges cause in the `counted` tokens.
+    """Estimate by how many percent the window's edges distort the `counted` output tokens.
 
-    A request yields no token during its prefill, so one that a window's edge cuts counts for too
-    little or too much. The reference is a steady rate, which spreads each request's tokens evenly
-    over its duration. An open loop starts idle, so there the reference is all the tokens that its
-    requests yielded.
+    A request yields no token during its prefill, so one that an edge cuts counts for too little or
+    too much. The count is compared with one that spreads each request's tokens evenly over its
+    duration. An open loop starts idle, so there it is compared with all of its requests' tokens.
     """
     if all(load.phase.is_open for load in loads):
         total = sum(float(np.nansum(load.successes.output_tokens)) for load in loads)
@@ -232,7 +231,7 @@ def _pooled_metrics(
 
 
 def _phase_rate(load: TenantLoad) -> Number:
-    """Return a tenant's tokens per second over its whole phase, as AIPerf's summary does."""
+    """Return a tenant's output tokens per second over a whole load level, as AIPerf reports it."""
     return _rate(_sum_tokens(load.successes.output_tokens), load.phase.start_ns, load.phase.end_ns)
 
 
@@ -266,7 +265,7 @@ def _sum_if_known(values: Sequence[Number]) -> Number:
 
 
 class SloMetrics(NamedTuple):
-    """The SLO metrics of a tenant or a device, named as the columns of `points`."""
+    """The goodput of a tenant or a device, and the percentage of its requests within the SLO."""
 
     goodput_tokens_per_s: float | None = None
     slo_attainment_pct: float | None = None
@@ -318,7 +317,10 @@ def slo_met(tenants: Sequence[SloMetrics], goal: Goal) -> bool | None:
 def fairness(
     loads: Sequence[TenantLoad], window: Window | None, weights: Sequence[float]
 ) -> float | None:
-    """Return Jain's index of the tenants' tokens per second, each divided by its load's weight."""
+    """Return Jain's fairness index of the tenants' tokens per second, relative to their loads.
+
+    Each rate is divided by its weight, which is the load that the tenant was offered.
+    """
     rates = _all_known([_tokens_per_s(load, window) for load in loads])
     served = [rate / weight for rate, weight in zip(rates, weights, strict=False) if weight]
     if len(served) < 2 or not any(served):

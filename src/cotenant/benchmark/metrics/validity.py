@@ -64,7 +64,7 @@ GENERATOR_FLAGS = frozenset({LOAD_NOT_REACHED, SATURATED_GENERATOR})
 
 
 class Allowance(NamedTuple):
-    """The delay that is harmless: `ms`, or a `fraction` of the measured latency if that is more."""
+    """A tolerance for load generator delay: the larger of `ms` and a `fraction` of the latency."""
 
     ms: float
     fraction: float
@@ -84,7 +84,7 @@ SEND_LAG = Allowance(10, 0.1)
 
 
 class GeneratorReadings(NamedTuple):
-    """The load generator's measurements of itself, named as the columns of `points`."""
+    """The load that the load generator reached and the delays that it had, as `points` columns."""
 
     concurrency_reached: float | None = None
     rate_reached_per_s: float | None = None
@@ -126,13 +126,13 @@ def _why_not_reached(loads: Sequence[TenantLoad]) -> str | None:
 
 
 def _why_delayed(loads: Sequence[TenantLoad]) -> str | None:
-    """Describe how the load generator's delay may have changed the latencies, or return None."""
+    """Describe how delays in the load generator may have distorted latencies, or return None."""
     reasons = [f"{load.tenant}: {why}" for load in loads if (why := next(_delays([load]), None))]
     return "; ".join(reasons) or next(_delays(loads), None)
 
 
 def _generator_remedy(loads: Sequence[TenantLoad]) -> str:
-    """Return advice on what to change, based on the most likely cause of the shortfall or delay."""
+    """Return advice for a load generator that fell behind, based on the most likely cause."""
     if throttled_pct := _throttled_pct(loads):
         return (
             f"Its CPU limit throttled the load pod in {throttled_pct:.0f}% of the periods: raise "
@@ -174,7 +174,10 @@ def send_lag_p99_ms(loads: Sequence[TenantLoad]) -> float | None:
 def why_saturated(
     busy_pct: float | None, lag_p99_ms: float | None, ttft_p50_ms: float | None
 ) -> str | None:
-    """Return why the load generator was saturated, if it was, for a point without its report."""
+    """Return why the load generator was saturated, by its CPU use and send lag, or None.
+
+    This coarse test is for results, such as imported ones, that lack the generator's own report.
+    """
     if busy_pct is not None and busy_pct >= MAX_BUSY_PCT:
         return f"a process of the load generator used {busy_pct:.0f}% of a core"
     allowed_ms = max(MAX_LAG_MS, MAX_LAG_OF_TTFT * (ttft_p50_ms or 0))
@@ -201,7 +204,10 @@ def _shortfall(load: TenantLoad) -> str | None:
 
 
 def _delays(loads: Sequence[TenantLoad]) -> Iterator[str]:
-    """Yield a description of each load generator delay that is too long for these requests."""
+    """Yield a message for each load generator delay or failure that could distort the results.
+
+    The delays are reading replies late, waiting for a CPU, and sending requests late.
+    """
     if client_failure := _client_failure(loads):
         yield f"requests failed in the load generator itself ({client_failure})"
     ttft_ms, itl_ms = _of_successes(loads, "ttft_ms"), _of_successes(loads, "itl_ms")
@@ -243,7 +249,10 @@ def _client_failure(loads: Sequence[TenantLoad]) -> str | None:
 
 
 def _never_connected(error_type: str | None) -> bool:
-    """Tell whether an error came from our own socket. A server's reply may have the same text."""
+    """Tell whether an error type means that the client's own socket failed.
+
+    The message cannot tell, since a server's reply may have the same text.
+    """
     return error_type in ("ClientConnectorError", "ClientOSError", "OSError")
 
 
@@ -261,7 +270,7 @@ def _first_answer_p99_ms(loads: Sequence[TenantLoad]) -> float:
 
 
 def _time_of_sending(load: TenantLoad) -> Window | None:
-    """Return a tenant's sending window, extended to an open loop's last late request."""
+    """Return the period in which a tenant's requests were sent, including any sent late."""
     if (window := sending_window(load)) is None:
         return None
     last_start_ns = int(load.measured.start_ns.max(initial=0)) if load.phase.is_open else 0
@@ -278,7 +287,10 @@ def _of_successes(loads: Sequence[TenantLoad], column: str) -> Column:
 
 
 def _reported(loads: Sequence[TenantLoad], name: str) -> Column:
-    """Return a list from the generator's report for each successful request, NaN if missing."""
+    """Return the load generator's reading `name`, such as `read_lag_ms`, per successful request.
+
+    A missing reading is NaN.
+    """
     columns = []
     for load in loads:
         reported = np.array([*getattr(load.phase.generator, name), None], float)
@@ -301,7 +313,7 @@ def flag_other_work(
     tenants: int,
     usable_cores: float | None,
 ) -> dict[str, str]:
-    """Return a flag and its reason for each kind of other work between `start` and `end`.
+    """Return the flags, with reasons, for other programs' use of the CPU or GPU in a window.
 
     `samples` are rows of `device_samples` for the whole device, and may reach beyond the window.
     """
@@ -316,7 +328,7 @@ def flag_other_work(
 def why_host_is_busy(
     other_cpu_cores: float | None, tenants: int, usable_cores: float | None
 ) -> str | None:
-    """Return the reason to exclude a CPU point, if other work took too much of its cores."""
+    """Return the reason to exclude a CPU result if other programs used too many cores, or None."""
     allowed = max(
         _STACK_CORES + _LOAD_CORES_PER_TENANT * tenants,
         _HARMLESS_FRACTION_OF_CORES * (usable_cores or 0),
@@ -344,7 +356,11 @@ def _why_gpu_is_shared(samples: Sequence[Mapping[str, Any]]) -> str | None:
 
 
 def flag_point(loads: Sequence[TenantLoad], figures: PointMetrics) -> dict[str, str]:
-    """Return the flags that a point's records call for, each with its reason."""
+    """Return the flags that exclude a load level's result, each with its reason.
+
+    They cover errors, missing records, wrong reply lengths, too short a window, and a load
+    generator that fell behind.
+    """
     reasons: dict[str, list[str]] = {}
     for load in loads:
         for flag, reason in (*_record_flags(load), *_window_flags(load, figures.window)):
@@ -365,7 +381,10 @@ def flag_point(loads: Sequence[TenantLoad], figures: PointMetrics) -> dict[str, 
 def flag_unequal_caches(
     sizes: Mapping[str, int | None], kinds: Mapping[str, Hashable]
 ) -> dict[str, str]:
-    """Return a flag if tenants of one kind, configured alike, differ in KV cache size."""
+    """Return a flag, with its reason, if tenants configured alike differ in KV cache size.
+
+    Both mappings are by tenant name. Tenants are alike if their values in `kinds` are equal.
+    """
     for kind in dict.fromkeys(kinds.values()):
         known = {name: size for name, size in sizes.items() if size and kinds[name] == kind}
         if known and min(known.values()) < MIN_KV_CACHE_RATIO * max(known.values()):
@@ -375,7 +394,10 @@ def flag_unequal_caches(
 
 
 def _generator_flags(loads: Sequence[TenantLoad]) -> dict[str, str]:
-    """Return the flags that follow from the load generator's report, which only our runs have."""
+    """Return the flags, with remedies, for a load generator that fell short or was delayed.
+
+    They need its report on itself, which only our own runs have.
+    """
     if not has_report(loads):
         return {}
     # If a closed loop's requests fail at once, few are in flight, and the generator is not to
@@ -424,7 +446,10 @@ def _record_flags(load: TenantLoad) -> Iterator[tuple[str, str]]:
 
 
 def _window_flags(load: TenantLoad, window: Window | None) -> Iterator[tuple[str, str]]:
-    """Yield a flag and a reason if the common window holds too little of a tenant's load."""
+    """Yield a flag and a reason if too little of a tenant's load lies in the measured window.
+
+    That window is the time in which all tenants were sending.
+    """
     sending = sending_window(load)
     if window is None or sending is None:
         yield "short_window", "there is no time at which every tenant was sending"

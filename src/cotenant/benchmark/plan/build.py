@@ -189,7 +189,10 @@ def _trace_facts(
     suite: Suite,
     workloads: Sequence[Workload],
 ) -> TraceFacts | None:
-    """Return what the servers need for the replayed part of the trace, or None without a trace."""
+    """Return a request trace's sizes: requests and peak KV cache per tenant, and longest request.
+
+    Only the replayed part counts. Return None without a trace, and refuse one that is too large.
+    """
     if not params.trace:
         return None
     file = catalogue.trace(params.trace)
@@ -244,7 +247,7 @@ def _require_within_context(
 
 
 def _with_loaded_sizes(plan: RunPlan) -> RunPlan:
-    """Fit each workload's sizes to the files and the number types that the engine will use."""
+    """Return the plan with weight and KV cache sizes adjusted for dtype flags and GGUF files."""
 
     def loaded(workload: Workload) -> Workload:
         workload = with_number_types(workload, plan.engine, plan.site.env)

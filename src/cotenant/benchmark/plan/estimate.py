@@ -47,7 +47,10 @@ class StartUp(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """The expected device time of one or more runs. For a search it is an upper bound."""
+    """The expected seconds for which one or more runs hold the device, by step.
+
+    For a rate search it is an upper bound.
+    """
 
     runs: int
     start_up_s: float

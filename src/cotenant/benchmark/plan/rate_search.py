@@ -33,10 +33,10 @@ LATTICE = [
 
 
 def next_level(params: RunParams, met: Mapping[Level, bool]) -> Level | None:
-    """Return the next level to measure, or None when the search is over.
+    """Return the next trial and rate in the search for the highest rate within the SLO, or None.
 
-    `met` says, for each level that was measured, whether it was shown to meet the SLO on every
-    device.
+    None means that the search is over. `met` says, for each level that was measured, whether it was
+    shown to meet the SLO on every device.
     """
     by_rate = {}
     for rate in sorted({level.load for level in met}):
@@ -50,9 +50,10 @@ def next_level(params: RunParams, met: Mapping[Level, bool]) -> Level | None:
 
 
 def next_rate(rates: Sequence[float], start: float, met: Mapping[float, bool]) -> float | None:
-    """Return the next rate to try, or None when the search is over.
+    """Choose the next of `rates` to try, by doubling or halving from `start` and then bisecting.
 
-    `met` says, for each rate that was tried, whether it was shown to meet the SLO.
+    Return None when the search is over. `met` says, for each rate that was tried, whether it was
+    shown to meet the SLO.
     """
     if len(met) >= MAX_SEARCH_RATES:
         return None
@@ -70,7 +71,7 @@ def next_rate(rates: Sequence[float], start: float, met: Mapping[float, bool]) -
 
 
 def usable_rates(params: RunParams) -> list[float]:
-    """Return the candidate rates that give each tenant enough requests, and not too many.
+    """Return the request rates that a search may try: those with enough requests, but not too many.
 
     Of several rates that would send the same number of requests, only the one that is nearest to
     that number is kept.

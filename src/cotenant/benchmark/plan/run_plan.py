@@ -90,7 +90,7 @@ class Tenant(FilledTemplate):
     evidence: list[Check]
 
     def checks(self, name: CheckName) -> bool:
-        """Tell whether the tenant's evidence includes this check."""
+        """Tell whether this check is among those that verify the tenant's sharing mode."""
         return any(check.check == name for check in self.evidence)
 
 
@@ -102,7 +102,7 @@ def require(requirements: Sequence[Requirement], names: Mapping[str, object], so
 
 
 def fill_entries(entries: Sequence[Patch], names: Mapping[str, object], source: str) -> list[Patch]:
-    """Fill in a template's list of entries, leaving out any whose `when` is false."""
+    """Evaluate the expressions in a template's entries, dropping any whose `when` is false."""
     return [
         fill({key: value for key, value in entry.items() if key != "when"}, names, source)
         for entry in entries
@@ -111,13 +111,16 @@ def fill_entries(entries: Sequence[Patch], names: Mapping[str, object], source: 
 
 
 def fill_words(words: list[str], names: Mapping[str, object], source: str) -> list[object]:
-    """Fill in a command's words. An expression may yield a list, so that a flag can be optional."""
+    """Evaluate the template expressions in a command's arguments, and return a flat list.
+
+    An expression may yield a list, so that a flag can be optional.
+    """
     filled = fill(words, names, source)
     return [word for item in filled for word in (item if isinstance(item, list) else [item])]
 
 
 def evidence_for(mode: Mode, grant: Grant, names: Mapping[str, object]) -> list[Check]:
-    """Return a tenant's checks: the mode's own, and those that every GPU mode must pass.
+    """Return the checks that verify a tenant's mode: its own, and those common to all GPU modes.
 
     Raise `InputError` if the mode grants a limit that none of its checks would verify.
     """
@@ -204,7 +207,7 @@ class RunPlan(Model):
 
     @property
     def levels(self) -> list[Level]:
-        """The load levels that are known before the run. A search has none."""
+        """The load levels that are known before the run. A rate search has none."""
         params = self.params
         loads: Sequence[float] = params.concurrency if params.arrival == "closed" else params.rates
         if self.trace:
@@ -214,7 +217,7 @@ class RunPlan(Model):
 
     @property
     def most_levels(self) -> int:
-        """The most levels that the run can measure, also for a search."""
+        """The most load levels that the run can measure: those listed, or a rate search's limit."""
         return MAX_SEARCH_RATES * self.params.trials if self.is_search else len(self.levels)
 
     @property
@@ -240,7 +243,10 @@ class RunPlan(Model):
 
     @property
     def fault_cases(self) -> list[FaultCase]:
-        """The fault trials that apply. Server victims come first, since they already run."""
+        """Each combination of victim kind, fault and trial number that this run will inject.
+
+        Those whose victims are model servers come first, since the servers are already running.
+        """
         return [
             FaultCase(victim, fault, trial)
             for victim in VICTIM_KINDS
@@ -262,18 +268,21 @@ class RunPlan(Model):
 
     @property
     def offender_cap_mib(self) -> int:
-        """A CPU offender's memory limit: the mode's, or else one that protects the host."""
+        """The memory limit of the fault-injecting pod on a CPU site.
+
+        It is the mode's limit, or else one that protects the host.
+        """
         share_mib = int(self.offender.share * self.site.device.memory_mib)
         return self.offender.grant.memory_limit_mib or max(128, min(share_mib, _OFFENDER_CAP_MIB))
 
     @property
     def devices(self) -> list[Device]:
-        """The devices that the run measures, indexed by a tenant's `slot`."""
+        """The devices that the run measures. A tenant's `slot` is its index in this list."""
         return self.site.devices[: self.params.gpus]
 
     @property
     def possible_devices(self) -> list[Device]:
-        """The devices that tenants may get: any of the node's, if the mode cannot name one."""
+        """The devices that tenants may land on: all the node's, if the mode cannot choose a GPU."""
         return self.devices if self.tenants[0].grant.pinned else self.site.devices
 
     @property
@@ -286,14 +295,14 @@ class RunPlan(Model):
 
     @property
     def object_kinds(self) -> list[ObjectKind]:
-        """The kinds that the mode and the engine create in API groups other than the core one."""
+        """The API version and kind of each non-core Kubernetes object that the tenants need."""
         operator = self.engine.operator
         objects = [*self.tenants[0].objects, *([operator.object] if operator else [])]
         return [(each["apiVersion"], each["kind"]) for each in objects if "/" in each["apiVersion"]]
 
     @property
     def shared_kinds(self) -> set[str]:
-        """The kinds of the objects that a device's tenants have in common, such as a claim."""
+        """The Kubernetes kinds of the objects that a device's tenants share, such as a claim."""
         return {each["kind"] for tenant in self.tenants for each in tenant.objects}
 
     @property
@@ -308,7 +317,10 @@ class RunPlan(Model):
 
     @property
     def files(self) -> ModelFiles:
-        """The model and tokenizer to load: the site's copy if it fits, else the workload's."""
+        """The model and tokenizer to load: the site's local copy, or else the workload's own.
+
+        The copy must have the right revision, and a format that the engine reads.
+        """
         workload = self.workload
         copy = self.site.models.get(workload.model)
         if copy and is_gguf(copy.model) and not self.engine.reads_gguf:
@@ -340,16 +352,20 @@ class RunPlan(Model):
 
     @property
     def engine_tunes_itself(self) -> bool:
-        """Whether the engine's `pinned` flags are left out.
+        """Whether the engine may choose the tuning flags that its template otherwise fixes.
 
-        The suite must ask for that, and the engine must then choose the same values in every mode.
+        The suite must ask for that, and the GPU must be small enough that the engine chooses the
+        same values in every mode.
         """
         is_alike = self.site.device.memory_mib < self.engine.tunes_alike_below_mib
         return self.suite.engine_tuning == "automatic" and is_alike
 
     @property
     def engine_tuning(self) -> str | None:
-        """The engine's `pinned` flags as the tenants get them, or None if it has no such flags."""
+        """The engine's tuning flags (`pinned` in its template) and their values, as one text.
+
+        It starts with "automatic" if the engine chooses them, and is None if there are none.
+        """
         if self.engine.pinned and not any(tenant.pinned for tenant in self.tenants):
             return "automatic: the engine chooses by the memory that it sees"
         texts = (
@@ -365,7 +381,7 @@ class RunPlan(Model):
 
     @property
     def time_limit_s(self) -> int:
-        """The longest that the run's pods may live, were every step to take all its time."""
+        """The seconds that the run's pods may live, enough for every step to reach its timeout."""
         startup_s = max(each.startup_limit_s for each in self.by_workload)
         starting = len(self.tenants) * (startup_s + PROMPT_MAKING_LIMIT_S)
         per_phase = self.params.duration_s + self.suite.request_timeout_s + 60
@@ -380,7 +396,7 @@ class RunPlan(Model):
         return pulls_s + starting + (self.most_levels + warmups) * per_phase + faults_s + 1800
 
     def runtime(self, name: str, default: Runtime) -> Runtime:
-        """Return the image and program for an engine or agent: the site's, or else the default."""
+        """Return the image and program for an engine or helper pod: the site's, else `default`."""
         return self.site.runtime(name, default)
 
     def concurrency_of(self, tenant: Tenant, level: Level) -> int | None:
@@ -397,9 +413,9 @@ class RunPlan(Model):
         return None if is_closed else level.load * self.params.load_parts[tenant.index]
 
     def share_meanings(self, tenant: Tenant) -> dict[str, ShareMeaning]:
-        """Return what a tenant's compute and memory shares mean in this run.
+        """Return how a tenant's compute and memory shares are enforced, such as by a `ceiling`.
 
-        They can differ from the mode's file, since an option can turn a limit on or off.
+        This can differ from the mode's file, since an option can turn a limit on or off.
         """
         mode, grant = self.mode, tenant.grant
         meanings = {"compute_share": mode.compute_share, "memory_share": mode.memory_share}
@@ -415,14 +431,14 @@ class RunPlan(Model):
 
 
 def needs_instance(tenant: Tenant) -> bool:
-    """Tell whether the tenant's container still lacks the UUID of its instance."""
+    """Tell whether the tenant's container still has a placeholder for its MIG instance's UUID."""
     return any(
         each.get("value") == INSTANCE_PLACEHOLDER for each in tenant.container.get("env", [])
     )
 
 
 def on_instance(tenant: Tenant, uuid: str) -> Tenant:
-    """Return the tenant with its instance's UUID in place of the placeholder."""
+    """Return the tenant with its MIG instance's UUID in place of the placeholder."""
     env = [
         each | {"value": uuid} if each.get("value") == INSTANCE_PLACEHOLDER else each
         for each in tenant.container.get("env", [])
@@ -431,7 +447,7 @@ def on_instance(tenant: Tenant, uuid: str) -> Tenant:
 
 
 def instance_spread_gaps(plan: RunPlan) -> list[str]:
-    """Return why the device plugin could spread the run's instances over the wrong GPUs.
+    """Return a problem, with remedies, if the device plugin could scatter MIG tenants over GPUs.
 
     It cannot where one GPU is partitioned, or where the run takes every instance of the node.
     """

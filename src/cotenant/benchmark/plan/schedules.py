@@ -34,9 +34,9 @@ def request_counts(params: RunParams, rate: float) -> list[int]:
 
 
 def due_times_s(params: RunParams, level: Level, slot: int, index: int) -> list[float]:
-    """Return when a tenant's requests are due, in seconds from the start of the phase.
+    """Return when a tenant's requests are due, in seconds from the start of a load level.
 
-    The tenant is the one at `index` on the device in `slot`.
+    `slot` is the index of the tenant's device in the run, and `index` the tenant's on that device.
     """
     counts = request_counts(params, level.load)
     stream = f"{params.seed}/{level.trial}/{slot}"

@@ -87,7 +87,7 @@ class ServerKind(Model):
 
 
 class Setting(NamedTuple):
-    """A flag with its value, or a variable that does the same."""
+    """One server setting: a command-line flag with its value, or an equivalent variable."""
 
     # The flag's usual spelling. It is empty for the words before the first flag.
     name: str
@@ -106,12 +106,12 @@ def _server_kinds() -> list[ServerKind]:
 
 
 class FlagReader:
-    """A parser for the flags of an engine's kind of server, and those in its own command."""
+    """Parses server flags as the engine (such as vLLM) does, with its aliases and abbreviations."""
 
     def __init__(self, engine_args: Sequence[str], engine_flags: Iterable[str] = ()) -> None:
-        """Recognise the engine by its arguments, which may still hold expressions.
+        """Recognise the kind of server, such as vLLM, by the flags in its engine's template.
 
-        `engine_flags` are the names of its other flags.
+        `engine_args` may still hold template expressions. `engine_flags` names its other flags.
         """
         in_command = set(
             re.findall(r"(?<![\w-])--[A-Za-z][\w-]*", " ".join([*engine_args, *engine_flags]))
@@ -126,7 +126,7 @@ class FlagReader:
             self._names.setdefault(name, name)
 
     def flags(self, words: Sequence[str]) -> list[Setting]:
-        """Split a command's words into its flags. No word is lost."""
+        """Group a command's arguments into settings, one per flag, keeping every argument."""
         groups: list[list[str]] = []
         for word in words:
             if _FLAG.fullmatch(word) or not groups:
@@ -135,7 +135,7 @@ class FlagReader:
         return [self._setting(group) for group in groups]
 
     def variables(self, env: Mapping[str, str]) -> list[Setting]:
-        """Return the variables that stand for a flag of this kind of server."""
+        """Return a setting for each environment variable that this server reads as a flag."""
         return [
             Setting(rule.name, env[name], [name], is_variable=True)
             for rule in self.kind.flags
@@ -177,16 +177,16 @@ def block_tokens(engine: Engine, workload: Workload) -> int:
 
 
 def cache_tokens_of(tokens: int, block: int) -> int:
-    """Return the KV cache that one request of so many tokens takes, in whole blocks."""
+    """Return the KV cache tokens that a request takes: whole blocks, and one spare block."""
     # The spare block covers the one that vLLM keeps for itself.
     return (math.ceil(tokens / block) + 1) * block
 
 
 def with_number_types(workload: Workload, engine: Engine, site_env: Mapping[str, str]) -> Workload:
-    """Scale a workload's memory sizes to the number types that its flags choose.
+    """Return the workload with its weight and KV cache sizes scaled to its dtype flags.
 
-    Only sizes that equal those of a bundled workload are scaled. A size that the user has worked
-    out allows for those types already.
+    Only sizes that equal those of a bundled workload, which are for 16 bits, are scaled. A size
+    that the user has worked out allows for the dtypes already.
     """
     flags = _flags(engine, workload, site_env)
     weight_bits = max(_USUAL_BITS, _BITS.get(flags.get("--dtype", ""), 0))
@@ -208,7 +208,7 @@ def with_number_types(workload: Workload, engine: Engine, site_env: Mapping[str,
 
 
 def _flags(engine: Engine, workload: Workload, site_env: Mapping[str, str]) -> dict[str, str]:
-    """Return the first word of each flag's value, as the server will take it."""
+    """Return the server's effective flags, each with the first word of its value in lower case."""
     read = FlagReader(engine.args, engine.pinned)
     variables = read.variables({**site_env, **engine.env, **workload.env})
     settings = (*variables, *read.flags(engine.args), *read.flags(workload.args))
@@ -235,7 +235,7 @@ class Serving(Model):
 
 
 def request_tokens(params: RunParams, trace: TraceFacts | None = None) -> int:
-    """Return the context that the longest request needs."""
+    """Return the context length, in tokens, that the longest request needs."""
     if trace and trace.longest_tokens:
         return trace.longest_tokens + CHAT_TEMPLATE_TOKENS
     return params.input_tokens + CHAT_TEMPLATE_TOKENS + params.output_tokens
@@ -320,7 +320,7 @@ def size_engine(
 def _cache_advice(
     params: RunParams, suite: Suite, engine: Engine, portion: Portion, weights_fit: bool
 ) -> str:
-    """Return advice on what has sized a KV cache that is too large, and how to shrink it."""
+    """Return advice on shrinking a KV cache that was sized for the load and does not fit, or ''."""
     if not weights_fit or suite.kv_cache != "for_load":
         return ""
     slots = f"{portion.max_concurrency} requests"
@@ -336,9 +336,10 @@ def _cache_advice(
 
 
 def _batch_tokens(context_tokens: int, sequences: int) -> int:
-    """Return the smallest power of two that holds a whole request, within the engines' own range.
+    """Return the most tokens that the engine may process in one step, as a power of two.
 
-    A step must also hold one token of every running request, or vLLM refuses to start.
+    It holds a whole request, within the engines' default range of 2048 to 8192. A step must also
+    hold one token of every running request, or vLLM refuses to start.
     """
     needed = max(_FEWEST_BATCH_TOKENS, min(context_tokens, _MOST_BATCH_TOKENS), sequences)
     return 1 << (needed - 1).bit_length()

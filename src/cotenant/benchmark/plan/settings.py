@@ -124,10 +124,10 @@ def default_options(catalogue: Catalogue, mode: Mode, site: Site | None) -> dict
 
 
 def chosen_by_user(conf: Mapping[str, Any], form_defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the params of a run's conf that express a choice.
+    """Return the params in a DAG run's conf, without those that the trigger form left empty.
 
-    The trigger form sends every field, touched or not, and a hidden marker. A field whose value may
-    come from elsewhere starts empty and is sent as null. Every value counts, whatever it equals.
+    The form sends every field, touched or not, and a hidden marker. A field whose value may come
+    from elsewhere starts empty and is sent as null. Any other value is kept, even a default.
     """
     starts_empty = {key for key, value in form_defaults.items() if value in (None, "", [], {})}
     may_be_left_out = starts_empty if FORM_MARKER in conf else set()
@@ -141,10 +141,10 @@ def chosen_by_user(conf: Mapping[str, Any], form_defaults: Mapping[str, Any]) ->
 def _resolve_load(
     catalogue: Catalogue, suite: Suite, given: Mapping[str, Any], single_tenant: bool
 ) -> LoadParams:
-    """Return the params of the load, which depend on one another.
+    """Return the load params (arrival pattern, rates, trace), merging the given and the suite's.
 
-    The given params decide the arrival. Of the suite's presets, only those that suit that arrival
-    are used.
+    The given params decide the arrival pattern. Of the suite's presets, only those that suit that
+    pattern are used.
     """
     load_given = {key: value for key, value in given.items() if key in _DEFAULTS}
     chosen = LoadParams.parse(load_given, "bad param").model_dump(include=set(load_given))
@@ -205,12 +205,15 @@ def _fitted_to_trace(catalogue: Catalogue, params: RunParams, is_cut: bool) -> R
 
 
 def _in_use(settings: Mapping[str, Any]) -> set[str]:
-    """Return the names of the arrival-specific params that differ from their defaults."""
+    """Return which params of an arrival pattern, such as `rates`, differ from their defaults."""
     return {name for name in _BY_ARRIVAL if settings.get(name, _DEFAULTS[name]) != _DEFAULTS[name]}
 
 
 def _implied_arrival(settings: Mapping[str, Any], otherwise: Arrival) -> Arrival:
-    """Return the arrival that the params in use imply, or `otherwise` if that one suits them."""
+    """Infer the arrival pattern (trace, bursty or poisson) from which params are set.
+
+    `otherwise` is kept unless a param that is set calls for another pattern.
+    """
     used = _in_use(settings)
     if used & _USES["trace"]:
         return "trace"

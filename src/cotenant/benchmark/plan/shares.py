@@ -53,7 +53,7 @@ class Grant(Model):
 
     @classmethod
     def of_mode(cls, stated: Any, device: Device, portion: Portion, source: str) -> Self:
-        """Return the grant that a mode's filled-in `grant` states, with the rest worked out.
+        """Build a tenant's limits from the `grant` section of its mode, and derive the rest.
 
         A GPU mode states only how it differs from a whole GPU with no limits.
         """
@@ -77,9 +77,9 @@ class Grant(Model):
         )
 
     def allocation_to_try_mib(self, device: Device) -> int:
-        """Return the allocation that tests the memory cap, or 0 for a whole GPU.
+        """Return the MiB to allocate in order to test a GPU memory cap, or 0 for a whole GPU.
 
-        It is just past the share, so a cap must refuse it, and nothing but a cap does.
+        That is just past the tenant's share, so a cap must refuse it, and nothing but a cap does.
         """
         share_mib = self.memory_limit_mib or self.memory_mib or 0
         return share_mib + PROBE_STEP_MIB if share_mib < device.memory_mib else 0

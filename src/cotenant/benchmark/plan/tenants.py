@@ -62,7 +62,11 @@ _SWITCH_WORDS |= dict.fromkeys(("0", "false", "disabled", OFF), OFF)
 
 
 def with_tenants(plan: RunPlan) -> RunPlan:
-    """Return the plan with its tenants. If it had none yet, also check its workloads' flags."""
+    """Return the plan with each tenant's command, pod and checks built from the templates.
+
+    It also fills in what the mode needs of the cluster and the node. If the plan had no tenants
+    yet, workload flags that contradict it are refused.
+    """
     in_mode, in_engine = f"mode {plan.mode.name}", f"engine {plan.engine.name}"
     by_device = [divide(device, plan.params, slot) for slot, device in enumerate(plan.devices)]
     scopes = [
@@ -90,7 +94,7 @@ def with_tenants(plan: RunPlan) -> RunPlan:
 
 
 def resized_for_restart(plan: RunPlan, tenant: Tenant, running: Sequence[Tenant]) -> Tenant:
-    """Return a tenant as it must be to start again beside the `running` tenants.
+    """Rebuild a tenant with its memory flags sized for a restart beside the `running` tenants.
 
     Some engines size themselves by the memory that is free when they start.
     """
@@ -117,7 +121,7 @@ class _ServerSettings:
     pinned: Mapping[str, str]
 
     def words(self) -> list[str]:
-        """Return the words after the program, with each flag set once."""
+        """Return the server's arguments: the engine's flags and the workload's, each set once."""
         replaced = {each.name for _, each in self._given if self._may_replace(each)}
         pinned = [word for flag in self.pinned.items() for word in flag]
         engine = self._reader.flags([*self.engine_words, *pinned])
@@ -129,7 +133,10 @@ class _ServerSettings:
         return [word for each in (*kept, *added) for word in each.words]
 
     def pinned_values(self) -> dict[str, str]:
-        """Return the value of each of the engine's `pinned` flags that any template sets."""
+        """Return the value that the server gets for each tuning flag (`pinned`) that is set.
+
+        A value from the workload or the site beats the engine's.
+        """
         given = {each.name: each.value for _, each in self._given}
         values = {
             flag: given.get(self._reader.flags([flag])[0].name, self.pinned.get(flag))
@@ -151,7 +158,7 @@ class _ServerSettings:
 
     @cached_property
     def _given(self) -> list[tuple[str, Setting]]:
-        """The settings of the site and the workload, each with its source, in rising priority."""
+        """The server flags that the site and workload set, with their sources. Later ones win."""
         site, workload, read = self.plan.site, self.plan.workload, self._reader
         # A site's variables are for all its pods. The engine's own take their place in a tenant.
         site_env = {name: value for name, value in site.env.items() if name not in self.engine_env}
@@ -163,12 +170,12 @@ class _ServerSettings:
 
     @cached_property
     def _planned(self) -> dict[str, Setting]:
-        """The settings that the engine's template makes, by flag."""
+        """The flags that the engine's template sets, directly or by a variable, by flag name."""
         found = (*self._reader.variables(self.engine_env), *self._reader.flags(self.engine_words))
         return {each.name: each for each in found}
 
     def _rule(self, name: str) -> Rule | None:
-        """Return the rule for a flag, or None if the plan says nothing of it."""
+        """Return the rule on who may set a server flag, or None if the plan leaves it free."""
         if any(name == self._reader.flags([flag])[0].name for flag in self.plan.engine.pinned):
             return Rule(sets="workload")
         rule = self._reader.rules.get(name)
@@ -183,7 +190,7 @@ class _ServerSettings:
         return bool(rule and (rule.sets == "workload" or rule.at_most))
 
     def _problem(self, given: Setting) -> str | None:
-        """Return how a given setting contradicts the plan, with the remedy, or None."""
+        """Return how a site's or workload's flag contradicts the plan, with the remedy, or None."""
         rule, planned = self._rule(given.name), self._planned.get(given.name)
         if rule is None or rule.sets == "workload":
             return None
@@ -205,7 +212,7 @@ class _ServerSettings:
         return f"sets {_describe(given)}, but {decider} {wanted}. Remove it; to change it, {remedy}"
 
     def _problems_of_variables(self, mode_env: Mapping[str, object]) -> Iterator[str]:
-        """Yield each variable of the site or workload that overrides the mode's or the engine's."""
+        """Yield an error for each site or workload variable that overrides the mode or engine."""
         plan, site, workload = self.plan, self.plan.site, self.plan.workload
         sources = {f"the site {site.name}": site.env, f"the workload {workload.name}": workload.env}
         for source, env in sources.items():
@@ -231,7 +238,10 @@ class _ServerSettings:
 
 
 def _agrees(given: Setting, planned: Setting | None, rule: Rule, most: object) -> bool:
-    """Tell whether a given setting has the planned value, or another that its rule allows."""
+    """Tell whether a user's flag has the planned value, or another that the flag's rule allows.
+
+    `most` is the highest value that the rule allows, if it has such a limit.
+    """
     if rule.refuses is not None:
         return not re.search(rule.refuses, given.value)
     if rule.accepts and re.fullmatch(rule.accepts, given.value):
@@ -246,7 +256,7 @@ def _agrees(given: Setting, planned: Setting | None, rule: Rule, most: object) -
 
 
 def _describe(setting: Setting) -> str:
-    """Return a setting as it was written. Only a number is shown, since text may be private."""
+    """Describe a flag for an error message, hiding any value but a number, as it may be private."""
     flag = re.split(r"[=\s]", setting.words[0])[0]
     flag = f"the variable {flag}" if setting.is_variable else flag
     if re.fullmatch(r"-?[\d.]{1,15}[a-zA-Z]?", setting.value):
@@ -257,7 +267,7 @@ def _describe(setting: Setting) -> str:
 def _template_names(
     plan: RunPlan, portion: Portion, neighbours: Sequence[Portion]
 ) -> dict[str, object]:
-    """Return the names that the expressions in a mode's or an engine's template can use."""
+    """Return the variables, with their values, that a mode's or engine's template can use."""
     plan = plan.for_tenant_at(portion.index)
     return {
         "tenant": portion,

@@ -46,7 +46,8 @@ def prepare_node(attempt: RunAttempt) -> None:
 
     This comes before the collector starts, since a MIG layout cannot change while NVML is in use.
     """
-    if not attempt.plan.on_gpu:  # The DAG has this task for another version of the mode.
+    # A CPU run can reach this task if another version of its mode, in the same DAG, uses a GPU.
+    if not attempt.plan.on_gpu:
         return
     hold = NodeHold(attempt.job.fenced_cluster, attempt.plan.site)
     changes = hold.take(attempt.plan, attempt.identity)
@@ -149,7 +150,7 @@ def fitted_to_node(attempt: RunAttempt, tenant: Tenant) -> Tenant:
 def start_tenant(
     attempt: RunAttempt, tenant: Tenant, objects: Sequence[Manifest], create: Create
 ) -> None:
-    """Create a tenant's objects, after taking a snapshot of the GPU's memory on a GPU site."""
+    """Create a tenant's Kubernetes objects, first recording the GPUs' free memory, if any."""
     if attempt.plan.on_gpu:
         # The proof of a memory cap needs to know how much room the GPU had at this moment.
         with attempt.pods.agent(COLLECTOR) as collector:
@@ -164,7 +165,7 @@ def _may_need_load(attempt: RunAttempt) -> bool:
 
 
 def _save_trace(attempt: RunAttempt) -> None:
-    """Copy the request trace to the raw files for the load to read. It is too large for a plan."""
+    """Copy the request trace, which is too large for the plan, to the raw files for the load."""
     if trace := attempt.plan.trace:
         content = frozen_trace(attempt.job.frozen, trace.file_name)
         attempt.artifacts.add("plan", trace.file_name, content)

@@ -45,7 +45,10 @@ class TrialEvidence(NamedTuple):
 
 
 def take_evidence(run: Run, stage: Stage) -> None:
-    """Run the mode's checks and store their findings. Raise an error unless all of them hold."""
+    """Verify that the sharing mode is in force, store the findings, and raise if any check fails.
+
+    `stage` says whether this is before or after the load.
+    """
     with run.step() as attempt:
         uids = {name: row["pod_uid"] for name, row in attempt.measurements.tenants.read().items()}
         observations = attempt.pods.observe(run.programs["cpu_state.sh"], uids)
@@ -120,7 +123,7 @@ def _judge_gpus(
 
 
 def _observe_gpus(attempt: RunAttempt, observations: Mapping[str, Observation]) -> GpuObservations:
-    """Add the collector's view of the GPUs, and the MPS daemon's clients, to the pods' views."""
+    """Combine the readings from inside the tenants with those of the collector and MPS daemon."""
     with attempt.pods.agent(COLLECTOR) as collector:
         inspection = collector.call("inspect")
     clients = None
@@ -131,9 +134,9 @@ def _observe_gpus(attempt: RunAttempt, observations: Mapping[str, Observation]) 
 
 
 def _offender_with_memory_check(plan: RunPlan) -> Tenant:
-    """Return the offender with a check of its container's memory limit, if the node has limits.
+    """Return the fault-injecting tenant with a check of its memory limit, if the node has limits.
 
-    Without cgroup limits, only the offender's own limit on its address space applies.
+    Without cgroup limits, only that process's own limit on its address space applies.
     """
     checks = [check for check in plan.offender.evidence if check.check != "memory_limit"]
     if "limits" not in plan.site.lacks:
@@ -142,7 +145,7 @@ def _offender_with_memory_check(plan: RunPlan) -> Tenant:
 
 
 def _sm_use_alone(attempt: RunAttempt, collector: Agent) -> dict[str, list[SmUse]]:
-    """Saturate each tenant that has a core limit in turn, and return its SM use meanwhile.
+    """Saturate each tenant that has a HAMi core limit in turn, and return its SM utilization.
 
     The real load cannot show the limit, since busy tenants slow each other even without one.
     """
@@ -160,7 +163,7 @@ def _sm_use_alone(attempt: RunAttempt, collector: Agent) -> dict[str, list[SmUse
 
 
 def _saturate(attempt: RunAttempt, tenant: Tenant) -> str | None:
-    """Keep the tenant's server full for SOLO_LOAD_S, or return why a request failed."""
+    """Keep a tenant's server saturated for `SOLO_LOAD_S`. Return why a request failed, or None."""
     assert tenant.serving
     words, reply_tokens = _request_size(
         attempt.plan.params.execution, tenant.serving.context_tokens
@@ -192,11 +195,11 @@ def _saturate(attempt: RunAttempt, tenant: Tenant) -> str | None:
 
 
 def _request_size(execution: str, context_tokens: int) -> tuple[int, int]:
-    """Return the words of a prompt and the tokens of a reply that keep a GPU evenly busy.
+    """Return a prompt length in words and a reply length in tokens that keep a GPU evenly busy.
 
-    The load must be even, or the engine's own peaks would look like a limiter's bursts. Graphs
-    run the decoding, so a limiter that misses them shows only in long replies. Without graphs,
-    decoding waits for the CPU, and only reading long prompts fills the GPU.
+    The test of HAMi's core limit needs an even load, or the engine's own peaks would look like the
+    limiter's bursts. CUDA graphs run the decoding, so a limiter that misses them shows only in long
+    replies. Without graphs, decoding waits for the CPU, and only long prompts fill the GPU.
     """
     room_tokens = max(2, context_tokens - CHAT_TEMPLATE_TOKENS)
     if execution == "graph":

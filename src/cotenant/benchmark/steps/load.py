@@ -69,9 +69,9 @@ class PodFile(NamedTuple):
 
 
 class LoadBatch:
-    """A batch of closed-loop levels, each of which keeps a fixed number of requests in flight.
+    """Drives one AIPerf process per tenant through a batch of fixed-concurrency load levels.
 
-    A phase starts only on request, so that no work of ours falls in a measured window. A load pod
+    A level starts only on request, so that no work of ours falls in a measured window. A load pod
     runs any number of batches in turn, so a resumed run asks only for the levels that it lacks.
     """
 
@@ -90,7 +90,7 @@ class LoadBatch:
         self._agent.call("start", batch=self._name, configs=configs)
 
     def can_run(self, level: Level) -> bool:
-        """Tell whether this batch can run the level, or a new batch is needed."""
+        """Tell whether the running AIPerf processes can run this level, or new ones are needed."""
         return level in self._levels
 
     def run_level(self, level: Level, on_poll: Callable[[], None] = lambda: None) -> list[PodFile]:
@@ -100,7 +100,7 @@ class LoadBatch:
     def run_phase(
         self, phase: str, on_poll: Callable[[], None] = lambda: None, folder: str = ""
     ) -> list[PodFile]:
-        """Run a phase to its end for every tenant, and return the files that it has written."""
+        """Run the warm-up or one load level for every tenant, and return the files it wrote."""
         folder = folder or phase
         load_s = self._plan.params.duration_s + 2 * self._plan.suite.request_timeout_s
         if phase == WARMUP_PHASE:
@@ -145,9 +145,10 @@ class LoadBatch:
 
 
 class ScheduledBatch(LoadBatch):
-    """A batch of open-loop levels, at set request rates or at rates that a search chooses.
+    """Drives one AIPerf process per tenant through load levels that are given as request rates.
 
-    Each level's send times are handed to AIPerf just before the level starts.
+    The rates are set by the user or chosen by a search. Each level's send times are handed to
+    AIPerf just before the level starts.
     """
 
     def __init__(self, agent: Agent, plan: RunPlan, number: int) -> None:
@@ -178,9 +179,9 @@ class ScheduledBatch(LoadBatch):
         self._agent.call("start", batch=self._name, configs=configs, files=files)
 
     def can_run(self, level: Level) -> bool:
-        """Tell whether a step and enough unused prompts are left for the level.
+        """Tell whether the running AIPerf has an unused phase and enough fresh prompts for a level.
 
-        A batch that has the most prompts that any batch can have reuses them instead.
+        If it already has the most prompts that are allowed, it reuses them instead.
         """
         counts, most = (
             request_counts(self._plan.params, level.load),
@@ -231,9 +232,9 @@ class ScheduledBatch(LoadBatch):
 
 
 class TraceBatch(ScheduledBatch):
-    """A batch that replays a request trace once, divided among the tenants.
+    """Drives one AIPerf process per tenant through one replay of a request trace, split among them.
 
-    The next replay is a new batch with other seeds, so it finds none of its prompts in a cache.
+    The next replay has new processes with other seeds, so it finds none of its prompts in a cache.
     """
 
     def __init__(
@@ -310,7 +311,7 @@ class _PendingLevels:
         self._ask_search()
 
     def _ask_search(self) -> None:
-        """Add the next level of a search, or store the search's result if it has ended."""
+        """Queue a rate search's next level, or store its final number of points if it is over."""
         if not self._plan.is_search:
             return
         if level := next_level(self._plan.params, self._search.met()):
@@ -330,7 +331,7 @@ def drive_load(attempt: RunAttempt, create: Create) -> None:
 
 
 def _measure(attempt: RunAttempt, pending: _PendingLevels) -> None:
-    """Run batches in the load pod until no level is left, and save AIPerf's export of each."""
+    """Measure every pending load level, restarting AIPerf as needed, and save AIPerf's exports."""
     (watchers := Watchers(attempt)).await_start()
     with attempt.pods.agent(LOAD) as agent, attempt.pods.agent(COLLECTOR) as collector:
         if agent.call("batches")["names"]:
@@ -355,7 +356,7 @@ def _run_batch(
     collector: Agent,
     watchers: Watchers,
 ) -> None:
-    """Warm up, and then measure and store as many of the pending levels as this batch can run."""
+    """Start AIPerf and warm up, then measure and store as many pending levels as it can run."""
     plan, pods, tenants = attempt.plan, attempt.pods, [each.name for each in attempt.plan.tenants]
     on_poll = periodic_sample_store(attempt, collector)
     # A published study that starts AIPerf anew for each point is repeated in the same way.
@@ -402,7 +403,7 @@ def _save_and_parse(attempt: RunAttempt, files: Sequence[PodFile]) -> list[Tenan
 
 
 def _batches(attempt: RunAttempt, agent: Agent) -> Iterator[LoadBatch]:
-    """Return an endless series of batches of the kind that the plan's arrivals need."""
+    """Return an endless series of AIPerf drivers for the load: closed-loop, scheduled or trace."""
     plan = attempt.plan
     if not plan.trace:
         kind = LoadBatch if plan.params.arrival == "closed" else ScheduledBatch
@@ -429,7 +430,7 @@ def await_no_backlog(
     on_poll: Callable[[], None] = lambda: None,
     limit_s: float = BACKLOG_LIMIT_S,
 ) -> bool:
-    """Wait until each overloaded server has drained its queue, and tell whether there was any.
+    """Wait until each overloaded server has drained its queue. Return whether any was overloaded.
 
     A server may go on with requests that the client has given up, which would spoil the next point.
     So `why_no_completion` sends one more request of full length, which queues behind them.

@@ -16,7 +16,10 @@ logger = logging.getLogger(__name__)
 
 
 def last_steps(attempt: RunAttempt) -> LastSteps:
-    """Yield the steps that the teardown runs while the pods exist. Each may fail by itself."""
+    """Yield the teardown steps that need the pods: verify the mode, and save samples and logs.
+
+    One step finishes the probes. They are separate so that one's failure does not stop the rest.
+    """
     yield partial(_verify_points, attempt)
     yield partial(_save_samples, attempt)
     yield lambda: Watchers(attempt).finish()
@@ -25,9 +28,9 @@ def last_steps(attempt: RunAttempt) -> LastSteps:
 
 
 def _verify_points(attempt: RunAttempt) -> None:
-    """Verify the mode after the load, if that has not been done and there are points.
+    """Verify the sharing mode at teardown, if results were stored but not verified afterwards.
 
-    Marking a run as failed skips `evidence_after`, which would leave its points unverified.
+    Marking a run as failed skips the task `evidence_after`, which would leave them unverified.
     """
     with suppress(CotenantError):
         if attempt.measurements.has_points() and not attempt.measurements.has_evidence("after"):

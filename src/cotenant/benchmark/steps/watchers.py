@@ -75,7 +75,7 @@ class Watchers:
 
     @contextmanager
     def _recording_failure(self, execution: Execution) -> Iterator[None]:
-        """Store any error of the block as the probe's failure, instead of raising it."""
+        """Store any error in the `with` block as the probe's failure, instead of raising it."""
         try:
             yield
         except Exception as error:  # noqa: BLE001 - it is stored as the probe's failure.

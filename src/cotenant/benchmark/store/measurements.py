@@ -50,9 +50,9 @@ class Measurements:
         loads: Sequence[TenantLoad],
         caches: Mapping[str, CacheCounters] | None = None,
     ) -> PointValues:
-        """Compute one device's point from its tenants' loads, and store it with its requests.
+        """Compute one device's metrics at one load level, and store them with the request records.
 
-        The point supersedes those of earlier attempts at the same level. Storing the same records
+        This point supersedes those of earlier attempts at the same level. Storing the same records
         again changes nothing, and storing different ones is an error.
         """
         observed = self.tenants.read()
@@ -94,7 +94,7 @@ class Measurements:
         return values
 
     def by_device(self, loads: Sequence[TenantLoad]) -> dict[str, list[TenantLoad]]:
-        """Group loads by the device on which each tenant was observed.
+        """Group the tenants' request records by the device on which each tenant was observed.
 
         The plan cannot tell, since some modes leave the choice of GPU to the cluster.
         """
@@ -126,7 +126,10 @@ class Measurements:
 
     @retry_on_disconnect
     def add_evidence(self, stage: Stage, findings: Sequence[Finding]) -> None:
-        """Store a stage's checks. The attempt is verified once all have held at both stages."""
+        """Store the results of the sharing mode's checks from before or after the load.
+
+        The attempt is marked as verified once every check has held at both of those stages.
+        """
         evidence = tables.evidence
         rows = [
             {"stage": stage, "tenant": each.tenant, "check_name": each.check}
@@ -213,7 +216,7 @@ def request_rows(
 
 
 class TenantRows:
-    """What was observed of an attempt's tenants: the device of each, and the resources it got."""
+    """Reads and writes an attempt's `tenants` rows: the device and resources that each one got."""
 
     def __init__(self, engine: Engine, run_id: UUID, attempt: int) -> None:
         self._engine, self._key = engine, {"run_id": run_id, "attempt": attempt}

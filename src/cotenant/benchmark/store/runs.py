@@ -148,7 +148,7 @@ class RunRow:
     def close(
         self, attempt: int | None, why_unfinished: str | None = None, ending: Ending | None = None
     ) -> None:
-        """Close an attempt, by default the latest, and then the run unless it will resume.
+        """End an attempt (None means the latest), and set the run's status from its stored results.
 
         A run that will resume stays `running`, and a later call closes it if it does not.
         """
@@ -188,7 +188,10 @@ class RunRow:
         return ending.cut_off or ending.disturbed or "Other work on the device has spoiled a point"
 
     def _is_disturbed(self, connection: Connection) -> bool:
-        """Tell whether other work on the device has excluded one of the run's current points."""
+        """Tell whether any of the run's points is excluded because another program used the device.
+
+        Points that a later attempt has superseded do not count.
+        """
         flagged = points.c.flags.has_any(array(sorted(OTHER_WORK_FLAGS)))
         current = select(points.c.point_id).filter_by(run_id=self._run_id, superseded=False)
         return connection.scalar(current.where(flagged).limit(1)) is not None
@@ -247,9 +250,9 @@ class RunRow:
     def _point_problems(
         self, connection: Connection, excused: frozenset[str] = frozenset()
     ) -> list[tuple[Level, str]]:
-        """Return each current point's level and its problem, which is empty for a valid point.
+        """Return the load level of each stored point, and why it is invalid, or '' if it is valid.
 
-        The flags in `excused` do not count as problems.
+        Superseded points are left out. The flags in `excused` do not count as problems.
         """
         rows = connection.execute(
             select(points, attempts.c.verified)
@@ -309,7 +312,7 @@ def _live_attempt(run_id: UUID) -> Select[int]:
 
 
 def _failure_reasons(arrival: str, flags: Mapping[str, str], excused: frozenset[str]) -> str:
-    """Join the reasons of the flags that count as a failure to measure."""
+    """Join the reasons of a point's flags, except `excused` ones and an open loop's overload."""
     ignored = excused.union(() if arrival == "closed" else OVERLOAD_FLAGS)
     return "; ".join(reason for flag, reason in flags.items() if flag not in ignored)
 
@@ -351,7 +354,7 @@ class SearchRows:
 
     @retry_on_disconnect
     def resume(self) -> None:
-        """Prepare an attempt to continue the search, by superseding earlier invalid points.
+        """Prepare to continue a rate search, by marking earlier invalid points as superseded.
 
         The search may never try those rates again, so no new point would replace them.
         """
@@ -374,7 +377,7 @@ class SearchRows:
 
     @retry_on_disconnect
     def conclude(self) -> None:
-        """Lower the run's planned points from a search's maximum to the number that it took."""
+        """End a rate search by lowering the run's `planned_points` to the number it measured."""
         self._plan_for(len(self.met()))
 
     def _plan_for(self, levels: int) -> None:

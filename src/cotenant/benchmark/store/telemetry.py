@@ -46,7 +46,7 @@ class Telemetry:
         self._engine, self._key = engine, {"run_id": run_id, "attempt": attempt}
 
     def fill_in_energy(self) -> None:
-        """Compute and store the energy of each point whose window was not yet fully covered."""
+        """Compute and store the GPU energy of each point whose samples were incomplete so far."""
         sample = device_samples.c
         with self._engine.begin() as connection:
             for point, start, end in self._windows(connection):
@@ -64,7 +64,7 @@ class Telemetry:
                     )
 
     def flag_other_work(self, tenants: int, usable_cores: float | None) -> list[tuple[Level, str]]:
-        """Exclude the latest level's points if other programs used their device meanwhile.
+        """Flag the latest load level's points as excluded if other programs used their device.
 
         Returns the level and the reason of each new flag.
         """
