@@ -162,7 +162,7 @@ def _import_bundles(folders: list[Path], form: Format) -> None:
 
 
 def _warehouse() -> Engine:
-    """Return an engine that may write to the warehouse, starting Postgres if need be."""
+    """Return a SQLAlchemy engine that may write to the warehouse, starting Postgres if need be."""
     return owners_engine(warehouse_url(WAREHOUSE_ROLE))
 
 

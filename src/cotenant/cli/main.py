@@ -178,7 +178,7 @@ def _app_for(arguments: Sequence[str]) -> typer.Typer:
 
 @contextmanager
 def explain_machine_failures() -> Iterator[None]:
-    """Raise a CotenantError in place of any error that the machine is to blame for."""
+    """Turn a full disk, a lack of memory, a file error or a warehouse outage into one line."""
     try:
         with _checked_output():
             yield
@@ -189,7 +189,7 @@ def explain_machine_failures() -> Iterator[None]:
 
 
 def _explanation(error: Exception) -> str | None:
-    """Return the line that explains the error, or None to leave the error as it is."""
+    """Return a one-line message if the machine caused the error, such as a full disk, or None."""
     causes = list(causes_of(error))
     if any(isinstance(each, MemoryError) for each in causes) or (
         isinstance(error, ImportError | OSError | RuntimeError)
@@ -291,7 +291,7 @@ class _CheckedOutput:
             raise self._abandon(error) from None
 
     def _abandon(self, error: OSError) -> Exception:
-        """Send further output to /dev/null, and return the error to raise."""
+        """Send further output to /dev/null after a failed write, and return the error to raise."""
         # Python flushes once more on its way out, and would print a second error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
         if isinstance(error, BrokenPipeError):  # The reader has seen enough, as `head` does.

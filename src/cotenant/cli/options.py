@@ -118,7 +118,7 @@ def _expand_lists(words: list[str], options: Mapping[str, bool]) -> Iterator[str
 
 
 def _split_value(value: str, name: str) -> list[str]:
-    """Split a value at its commas, unless it is a file's name or a condition.
+    """Split an option's value at its commas, unless it is a file's name or contains =, < or >.
 
     A value that might be one number with a decimal comma is refused.
     """

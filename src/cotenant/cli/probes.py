@@ -227,7 +227,7 @@ def _read_log(
 
 
 def _probe_of_log(catalogue: Catalogue, name: str | None, path: Path, head: bytes) -> Probe:
-    """Return the named probe, or else the one that the settings at the log's `head` name."""
+    """Return the probe called `name`, or else the one named in `head`, the log's first chunk."""
     splitter = SectionSplitter()
     sections = splitter.feed(head)
     if splitter.settings is None and not sections:

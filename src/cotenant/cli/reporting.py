@@ -109,7 +109,10 @@ def history(
 
 
 def _print_history(rows: list[dict[str, Any]], form: Format) -> None:
-    """Print the history. Caveats do not fit in a table, so they are listed below it."""
+    """Print the rows that compare the latest runs with earlier ones.
+
+    Caveats do not fit in a table, so they are listed below it.
+    """
     columns = (*_HISTORY_COLUMNS, *(() if form is Format.TABLE else ("caveats",)))
     print_records(rows, form, columns)
     caveats: dict[str, dict[str, None]] = {}

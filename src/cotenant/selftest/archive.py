@@ -34,7 +34,10 @@ STRESSES = [*((load, 100) for load in KERNELS), ("compute", 50)]
 
 
 def build_archive(changes: Mapping[str, object] | None = None) -> bytes:
-    """Return the archive. `changes` replace settings of the recorder, such as its time limits."""
+    """Return the bytes of the self-check, a zip file that `python3` runs on a GPU machine.
+
+    `changes` override its settings, such as its time limits.
+    """
     folder = Path(__file__).with_name("recorder")
     recorder = {path.name: path.read_text() for path in sorted(folder.glob("*.py"))}
     programs = pod_programs(with_nvml=True) | {"launcher.py": recorder.pop("launcher.py")}
@@ -57,7 +60,10 @@ def build_archive(changes: Mapping[str, object] | None = None) -> bytes:
 
 
 def _settings() -> dict[str, object]:
-    """Return the product's values that the recorder needs, since it cannot import them."""
+    """Return the content of the archive's settings.json: time limits and cotenant's constants.
+
+    The self-check runs where cotenant is not installed, so it cannot import them.
+    """
     catalogue = bundled_catalogue()
     drivers = [each.get("at_least", 0) for each in catalogue.get(Mode, "mps_v3").installed]
     return {
@@ -77,7 +83,10 @@ def _settings() -> dict[str, object]:
 
 
 def _licences(pynvml: str) -> str:
-    """Return both licences. NVIDIA's package has its own only as the comment atop pynvml.py."""
+    """Return the text of the archive's LICENSES.txt: NVIDIA's licence for pynvml.py, and ours.
+
+    NVIDIA's is taken from the comment atop `pynvml`, since its package has no other copy.
+    """
     ours = distribution("cotenant").read_text("licenses/LICENSE")
     nvidias = pynvml.partition("\n\n")[0]
     return f"programs/pynvml.py, from nvidia-ml-py:\n\n{nvidias}\n\nAll other files:\n\n{ours}"

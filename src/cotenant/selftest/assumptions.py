@@ -18,7 +18,10 @@ Status = Literal["held", "broken", "not tried"]
 
 
 class NotTriedError(Exception):
-    """The result does not hold what a check needs. The message says why."""
+    """A check cannot be judged, since the self-check did not record its data.
+
+    The message says why.
+    """
 
 
 class CheckResult(NamedTuple):
@@ -31,7 +34,10 @@ class CheckResult(NamedTuple):
 
 
 class Assumption(NamedTuple):
-    """One row of the self-check's verdict. Its fields are the columns that users see."""
+    """One assumption about GPUs, with whether it held and what was expected and seen.
+
+    Its fields are the columns of the table that `selftest` prints.
+    """
 
     assumption: str
     status: Status
@@ -61,12 +67,18 @@ _PARAMS = {"site": _SITE, "model": "smollm2-135m", "tenants": 2}
 
 
 def bundled_catalogue(site: dict[str, Any] | None = None) -> Catalogue:
-    """Return the templates as shipped, since the recorder knows nothing of the user's own."""
+    """Return a catalogue of only the shipped templates, in which any other site name gives `site`.
+
+    The user's templates are left out, since the self-check ran without them.
+    """
     return Catalogue([bundled_dir() / "include" / "templates"], lambda _: site)
 
 
 def plan_pair(configuration: str, device: Mapping[str, object] | None = None) -> RunPlan:
-    """Return the plan of two equal tenants on `device`, or else on the example site's GPU."""
+    """Return the plan of a run with two equal tenants under a sharing configuration, such as "mps".
+
+    They share `device`, or else the example site's GPU.
+    """
     example = bundled_catalogue().get(Site, EXAMPLE_SITES["gpu"])
     site = example.model_dump(exclude_unset=True)
     if device:

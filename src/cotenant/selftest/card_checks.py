@@ -24,7 +24,10 @@ _AS_LISTED = "as in cards.yaml"
 
 
 def judge_card(result: Result) -> list[Assumption]:
-    """Judge what `discover` read and what cards.yaml lists against the GPU itself."""
+    """Compare the recorded GPU with what `discover` read of it and what cards.yaml lists for it.
+
+    Return a verdict for each fact, such as its memory, SM count and MIG profiles.
+    """
     checks = {
         "inventory.device": ("`discover` can describe the GPU", _is_described),
         "inventory.sms": ("`discover` finds as many SMs as CUDA shows", _discovered_sms),
@@ -105,7 +108,7 @@ def _card(result: Result) -> dict[str, Any]:
 
 
 def _problems(gpu: Gpu, memory_mib: float | None) -> list[str]:
-    """Return why a run would refuse `gpu`, on a site that gives it `memory_mib`."""
+    """Return why a run would refuse to start on `gpu`, if its site listed it with `memory_mib`."""
     if not memory_mib:
         raise NotTriedError("NVML does not tell the GPU's memory")
     device = {"uuid": gpu.uuid, "memory_mib": round(memory_mib), "sms": 1}

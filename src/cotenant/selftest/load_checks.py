@@ -84,7 +84,7 @@ def judge_stress(result: Result) -> list[Assumption]:
 
 
 def judge_copies(result: Result) -> list[Assumption]:
-    """Judge the output of the probe that times memory copies."""
+    """Judge whether the probe of GPU memory copies gave a speed for every kind and size of copy."""
     expected = f"a speed for each size of {_COPY_KINDS} kinds of copy, on the GPU under test"
     return [judge_assumption("copies.speeds", expected, partial(_copies, result))]
 
@@ -164,7 +164,11 @@ def _steps(result: Result) -> dict[tuple[str, int], StressStep]:
 def _settled_values(
     result: Result, step: StressStep, name: str, of_tenant: bool = False
 ) -> list[float]:
-    """Return the readings of a step's second half, since NVML averages over a second or more."""
+    """Return the values of the metric `name` from the second half of a stress step.
+
+    The first half is skipped, since NVML averages over a second or more. `of_tenant` selects the
+    readings of the tenant's process in place of the whole GPU's.
+    """
     start_ns, end_ns = step.start_ns or 0, step.end_ns or 0
     return [
         each.values[name]

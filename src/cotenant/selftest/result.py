@@ -1,4 +1,4 @@
-"""Reads the file that the recorder writes."""
+"""Reads and validates the JSON file that the self-check writes on a GPU machine."""
 
 from functools import cached_property
 from pathlib import Path
@@ -49,7 +49,10 @@ class Snapshot(msgspec.Struct):
 
 
 class Trial(msgspec.Struct):
-    """One fault trial: the state before it, the offender's facts and the victim's records."""
+    """One recorded fault trial: the GPU's state before it, and what each tenant saw.
+
+    `offender` is from the tenant that committed the fault, and `watch` from its neighbour.
+    """
 
     scene: Snapshot | None = None
     offender: OffenderFacts | None = None
@@ -58,9 +61,9 @@ class Trial(msgspec.Struct):
 
 
 class StressStep(msgspec.Struct):
-    """One step of the stress stage.
+    """The start, end and output of one stress kernel's run on the GPU, or of the idle period.
 
-    It has no times if the stress never began, and the idle step has no output.
+    The times are None if the kernel never began. The idle period has no output.
     """
 
     start_ns: int | None = None
@@ -69,7 +72,10 @@ class StressStep(msgspec.Struct):
 
 
 class Stage(msgspec.Struct):
-    """One stage of the recording. Each stage fills in only its own fields, as far as it got."""
+    """What one stage of the self-check, such as "stress" or "mps", recorded, and how it ended.
+
+    Each stage fills in only its own fields, as far as it got.
+    """
 
     status: Literal["done", "failed", "skipped", "stopped"] = "stopped"
     error: str | None = None
@@ -104,7 +110,7 @@ class _Heading(msgspec.Struct):
 
 
 class Result(msgspec.Struct, dict=True):
-    """The whole result file."""
+    """All that the self-check recorded on a GPU machine: its stages and its telemetry samples."""
 
     cotenant: str
     python: str
@@ -140,7 +146,7 @@ class Result(msgspec.Struct, dict=True):
 
     @property
     def inside(self) -> ContainerView:
-        """What CUDA showed of the whole GPU."""
+        """What a CUDA process saw of the idle, unshared GPU, such as its SM count."""
         stage = self.stage("collector")
         if stage.inside is None:
             raise stage.not_reached()
@@ -152,7 +158,7 @@ class Result(msgspec.Struct, dict=True):
 
     @cached_property
     def has_foreign_pids(self) -> bool:
-        """Whether the self-check ran in a container whose PIDs NVML did not use."""
+        """Whether the self-check ran in a container where NVML's PIDs matched no tenant."""
         gpus = [gpu for each in self.snapshots for gpu in parse_host_view(each.outside).now.gpus]
         owners = [process.tenant for gpu in gpus for process in gpu.processes or []]
         return self.in_container and not any([*owners, *(each.tenant for each in self.readings)])

@@ -1,4 +1,8 @@
-"""Judges the recorded tenants with a run's own evidence checks, fault proofs and verdicts."""
+"""Judges the self-check's two-tenant stages with the same checks that a benchmark run uses.
+
+They verify that each sharing mode was in force, that each fault fired, and that the neighbour was
+unharmed.
+"""
 
 from functools import cached_property, partial
 from typing import Any, cast
@@ -43,7 +47,7 @@ _LEFT_OUT = (*CHECKS, "idle_at_start")
 
 
 def judge_tenants(result: Result) -> list[Assumption]:
-    """Judge what NVML reported about the tenants' processes."""
+    """Judge whether NVML listed each tenant's PID and memory, and how large a CUDA context was."""
     checks = {
         "tenants.process_ids": ("NVML lists each tenant's process by its PID", _process_ids),
         "tenants.process_memory": ("NVML tells each process's memory", _process_memory),
@@ -59,7 +63,7 @@ def judge_tenants(result: Result) -> list[Assumption]:
 
 
 def judge_configuration(result: Result, name: str) -> list[Assumption]:
-    """Judge the evidence checks and the fault trials of one sharing configuration."""
+    """Judge whether one sharing configuration was in force, and whether it contained each fault."""
     recorded, configuration = _RecordedStage(result, name), CONFIGURATIONS[name]
     checks = [each.check for each in plan_pair(name).tenants[0].evidence]
     listed = [
@@ -82,7 +86,7 @@ def judge_configuration(result: Result, name: str) -> list[Assumption]:
 
 
 class _RecordedStage:
-    """The checks on the recorded stage of one sharing configuration."""
+    """Judges what the self-check recorded of two tenants under one sharing configuration."""
 
     def __init__(self, result: Result, name: str) -> None:
         self._result, self._name, self._stage = result, name, result.stage(name)
@@ -95,9 +99,10 @@ class _RecordedStage:
 
     @cached_property
     def _findings(self) -> list[Finding]:
-        """The findings of a run's evidence checks on every snapshot.
+        """The results of a benchmark run's GPU checks on the state before each fault trial.
 
-        They use the GPU's measured size, so that an error in cards.yaml breaks only one assumption.
+        The checks use the GPU's measured size, so that an error in cards.yaml breaks only the
+        assumption about that file.
         """
         snapshots, result = self._snapshots, self._result
         if not (result.inside.sms and result.gpu.memory_mib):
@@ -118,7 +123,10 @@ class _RecordedStage:
         return findings
 
     def evidence(self, check: str) -> CheckResult:
-        """Judge one check. An inconclusive one is broken, since it would stop a run too."""
+        """Judge whether the named check of the sharing mode passed before every fault trial.
+
+        An inconclusive result counts as a failure, since it would stop a benchmark run too.
+        """
         outcomes = [each.outcome for each in self._findings if each.check == check]
         verdicts = {each.verdict for each in outcomes}
         if check in _NEED_OWN_PIDS and verdicts <= {"inconclusive"}:
@@ -133,7 +141,10 @@ class _RecordedStage:
         )
 
     def clients(self) -> CheckResult:
-        """Check that both tenants are MPS clients. It needs no NVML PIDs, so suits containers."""
+        """Check that both tenants were MPS clients, going by the MPS daemon's list and by CUDA.
+
+        This needs no PIDs from NVML, so it also works in a container.
+        """
         return worst(
             [_is_client(snapshot, name) for snapshot in self._snapshots for name in TENANTS]
         )
@@ -145,7 +156,7 @@ class _RecordedStage:
             raise self._stage.not_reached()
         facts, span = trial.offender, span_of(fault, trial.offender, 0, 0)
         if fault == "terminate_busy":
-            # The recorder terminates an idle client. The proof is then its error alone.
+            # The recorder terminates an idle client, so the client's error alone proves the fault.
             facts = msgspec.structs.replace(facts, busy_ns=facts.injected_ns)
         proof = prove(fault, facts, None)
         harm = harm_to(trial.watch.exchanges[VICTIM], span, LOOP_OUTPUT)
@@ -213,7 +224,10 @@ def _process_memory(result: Result) -> CheckResult:
 
 
 def _context_memory(result: Result) -> CheckResult:
-    """Measure a context by the GPU's used memory. Each tenant allocates only 1 MiB besides."""
+    """Check that a CUDA context takes as much GPU memory as cotenant assumes.
+
+    Its size is the rise in used memory per tenant, since each tenant allocates only 1 MiB besides.
+    """
     stage = result.stage("native_pair")
     if not stage.snapshots:
         raise stage.not_reached()

@@ -36,16 +36,17 @@ _WITH_DEPENDENCIES = (
 
 
 def folder_for(name: str, recipe: str) -> Path:
-    """Return the path of a `cached_folder`, whether or not it has been built."""
+    """Return the path at which `cached_folder` builds this name and recipe, without building."""
     return cache_dir() / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:10]}"
 
 
 def cached_folder(name: str, recipe: str, what: str, build: Callable[[Path], None]) -> Path:
-    """Return the folder that `build` fills, building it once for each `recipe`.
+    """Return a folder in the cache, calling `build` to fill it on first use.
 
-    `what` is the progress message. The folder is built in place, since environments record their
-    own path. Its marker is written last, so an interrupted build is redone, from whatever downloads
-    it had finished.
+    `recipe` is text that identifies the content, such as a list of packages, and each recipe gets
+    its own folder. `what` is the progress message. The folder is built in place, since environments
+    record their own path. A marker file is written last, so an interrupted build is redone, from
+    whatever downloads it had finished.
     """
     folder = folder_for(name, recipe)
     marker = folder / ".complete"
@@ -91,12 +92,12 @@ def _removed_if_full(folder: Path) -> Iterator[None]:
 
 
 def conda_prefix(name: str, packages: Sequence[str]) -> Path:
-    """Return the prefix of a `conda_environment`, whether or not it has been installed."""
+    """Return the folder in which `conda_environment` installs these packages, without doing so."""
     return folder_for(name, " ".join(packages))
 
 
 def conda_environment(name: str, packages: Sequence[str], cuda: str | None = None) -> Path:
-    """Return the prefix of an environment that holds `packages` from conda-forge.
+    """Install `packages` from conda-forge on first use, and return the environment's folder.
 
     `cuda` is the CUDA version of the driver, which the packages for a GPU depend on.
     """
@@ -141,7 +142,7 @@ def distribution() -> str:
 
 def unpack_packages(names: Sequence[str], folder: Path, with_dependencies: bool = False) -> None:
     """Download the distribution's packages of these names, and unpack them into `folder`."""
-    # The downloads go inside the folder, so that a killed try's remains go when it is rebuilt.
+    # The downloads go inside the folder, so that a rebuild clears what a killed attempt left.
     with tempfile.TemporaryDirectory(prefix="apt-", dir=folder) as downloads:
         action = _WITH_DEPENDENCIES if with_dependencies else ("download",)
         for package in _download([*action, *names], Path(downloads)):

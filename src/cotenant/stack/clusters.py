@@ -25,7 +25,7 @@ _TOKEN_LIFE_S = 10 * 365 * 24 * 3600
 
 
 def cluster_of(site: Site, kubeconfig: Path | None = None) -> Cluster:
-    """Return a client of the site's cluster, through `kubeconfig` or else its connection."""
+    """Return a client of the site's cluster, from `kubeconfig` or the site's Airflow connection."""
     conn_id = site.kubernetes_conn_id
     if kubeconfig:
         return cluster_at(kubeconfig)
@@ -65,7 +65,7 @@ def cluster_at(kubeconfig: Path, context: str | None = None) -> Cluster:
 
 @contextmanager
 def _reading(kubeconfig: Path) -> Iterator[None]:
-    """Check that the file is YAML, and turn the client's errors about it into an InputError."""
+    """Check that a kubeconfig is YAML, and turn any error in the block into an InputError."""
     parse_mapping(read_limited(kubeconfig), str(kubeconfig))
     try:
         yield

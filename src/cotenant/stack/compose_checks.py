@@ -52,7 +52,9 @@ def workers(*names: str) -> None:
 
 
 def dags() -> None:
-    """Wait for the DAGs, since the DAG processor is healthy before it has read a file.
+    """Wait until Airflow has loaded our DAGs, and print their ids. Fail on an import error.
+
+    This wait is needed because the DAG processor is healthy before it has read a file.
 
     Only what was parsed since this container started counts. After an upgrade, Airflow's database
     still holds the DAGs and the import errors of the previous version.
@@ -85,7 +87,7 @@ def dags() -> None:
 
 
 def views() -> None:
-    """Fail unless the analyst can read every view of the warehouse."""
+    """Fail unless the read-only role `analyst` can query every view of the warehouse."""
     from cotenant.warehouse.reading import ask
     from cotenant.warehouse.schema import view_definitions
 
@@ -107,7 +109,10 @@ def mounts() -> None:
 
 
 def context() -> None:
-    """Fail unless the kubeconfig has the pinned context. The cluster is not contacted."""
+    """Fail unless the kubeconfig has the context that Airflow's cluster connection names.
+
+    The cluster is not contacted.
+    """
     from cotenant.common.input_files import parse_mapping, read_limited
 
     cluster = json.loads(os.environ["AIRFLOW_CONN_COTENANT_CLUSTER"])["extra"]

@@ -16,7 +16,10 @@ _MASKED = "***"
 
 
 def catalogue_with_connections(locate: Callable[[Site], Site] = lambda site: site) -> Catalogue:
-    """Return a catalogue that also finds the sites that Airflow's connections define."""
+    """Return a template catalogue that also finds the sites defined in Airflow's connections.
+
+    `locate` fills in the node of a site that chooses its node by labels.
+    """
 
     def site_elsewhere(name: str) -> dict[str, Any] | None:
         extra = connection_extra(f"{SITE_CONN_PREFIX}{name}")

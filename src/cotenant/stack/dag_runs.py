@@ -112,7 +112,10 @@ def start(dag_id: str, conf: Mapping[str, Any]) -> StartedRun:
 
 
 def follow(run: StartedRun, is_stopping: bool = False) -> list[str] | None:
-    """Report progress until the run ends. Return None on success, or else the failed tasks."""
+    """Print a DAG run's progress until it ends.
+
+    Return None on success, or else the ids of the failed tasks.
+    """
     say(f"Following {run.page}")
     try:
         state = _report_progress(run, _STOP_POLL_S if is_stopping else _POLL_S)
@@ -148,7 +151,7 @@ def _after_ctrl_c(run: StartedRun, is_stopping: bool) -> str:
 
 
 def _report_progress(run: StartedRun, poll_s: float) -> str:
-    """Say each new activity of the run until it ends, and return its final state."""
+    """Print each task or other progress line of a DAG run once, and return its final state."""
     started, shown = time.monotonic(), set[str]()
     while True:
         state, activities = _poll(run)
@@ -163,7 +166,7 @@ def _report_progress(run: StartedRun, poll_s: float) -> str:
 
 
 def _poll(run: StartedRun) -> tuple[str, list[str]]:
-    """Return the run's state and its current activities.
+    """Return a DAG run's state, and progress lines on what it is doing now.
 
     It waits out a service that is being restarted, but fails at once if the stack was stopped.
     """
@@ -187,7 +190,10 @@ def _poll(run: StartedRun) -> tuple[str, list[str]]:
 
 
 def _activities(run: StartedRun) -> Iterator[str]:
-    """Yield a line for each resumption and running task of this run, or of a study's runs."""
+    """Yield a progress line for each running task, and each time an interrupted run resumed.
+
+    For a study, the lines cover the runs that it has started.
+    """
     prefix, resumed = study_run_prefix(run.warehouse_id), Counter[tuple[str, str]]()
     for dag_id, run_id, cause in _resumptions(run):
         resumed[dag_id, run_id] += 1
@@ -205,7 +211,10 @@ def _activities(run: StartedRun) -> Iterator[str]:
 
 
 def _resumptions(run: StartedRun) -> list[tuple[str, str, str]]:
-    """Return the DAG, DAG run and cause of each resumption of this run, or of a study's runs."""
+    """Return (DAG id, DAG run id, cause) for each time this run resumed after an interruption.
+
+    For a study, the runs that it has started are included.
+    """
     query = """SELECT dag_id, dag_run_id, cause FROM results.interruptions
         WHERE event = 'resumed' AND (subject_id = %s OR starts_with(dag_run_id, %s))
         ORDER BY noted_at"""
@@ -218,7 +227,10 @@ def _was_stopped(run: StartedRun) -> bool:
 
 
 def _query(run: StartedRun, query: str, *values: object) -> list[Any]:
-    """Return a query's rows, or none while the warehouse is down: only messages need them."""
+    """Return the rows of a warehouse query, or no rows if the warehouse is down.
+
+    The rows only feed messages, so an outage need not fail the command.
+    """
     url = run.state.database_url(ANALYST_ROLE)
     with suppress(CotenantError, psycopg.OperationalError), connect(url) as connection:
         return connection.execute(query, values).fetchall()
@@ -226,7 +238,7 @@ def _query(run: StartedRun, query: str, *values: object) -> list[Any]:
 
 
 def _cases_done(run: StartedRun) -> Iterator[str]:
-    """Yield a line that says how many of a sweep's cases are stored."""
+    """Yield a progress line, such as "3 of 40 cases", for a DAG run that sweeps a simulator."""
     url = run.state.database_url(ANALYST_ROLE)
     with suppress(CotenantError, psycopg.OperationalError), connect(url) as connection:
         if row := describe_simulation(connection, run.warehouse_id):
@@ -259,7 +271,11 @@ def top_level_runs(runs: Sequence[StartedRun]) -> list[StartedRun]:
 
 
 def find_run(runs: Sequence[StartedRun], text: str) -> StartedRun | None:
-    """Return the run with this DAG run id, this address, or this id or its first digits."""
+    """Return the run that `text` identifies, or None. Raise InputError if several match.
+
+    `text` is a DAG run id, the URL of the run's page in Airflow, or the run's UUID in the warehouse
+    or the first digits of that.
+    """
     dag_id, wanted, digits = _parse_id(text)
     found = [run for run in runs if run.run_id == wanted and dag_id in (None, run.dag_id)] or [
         run for run in runs if digits and run.warehouse_id.hex.startswith(digits)
@@ -271,7 +287,10 @@ def find_run(runs: Sequence[StartedRun], text: str) -> StartedRun | None:
 
 
 def outcomes(state: StackState, text: str) -> list[Outcome]:
-    """Return the stored outcomes that `text` names, in any form that `find_run` takes."""
+    """Return the stored status of each study, run, node job or simulation that `text` names.
+
+    `text` is a DAG run id, the URL of a run's page in Airflow, or the start of a UUID.
+    """
     dag_id, wanted, digits = _parse_id(text)
     with connect(state.database_url(ANALYST_ROLE)) as connection:
         rows = connection.execute(_OUTCOMES, {"text": wanted, "digits": digits}).fetchall()
@@ -279,7 +298,11 @@ def outcomes(state: StackState, text: str) -> list[Outcome]:
 
 
 def _parse_id(text: str) -> tuple[str | None, str, str | None]:
-    """Return the DAG id if `text` is a URL, the id in it, and its digits if it may be a UUID."""
+    """Parse a user's reference to a run into (DAG id, run id, hex digits).
+
+    The DAG id is None unless `text` is the URL of a DAG run's page. The digits are the run id
+    without dashes, or None unless it could be the start of a UUID.
+    """
     dag_id, wanted = None, text.strip()
     if "://" in wanted:
         path = re.split("[?#]", wanted)[0].rstrip("/")
@@ -311,7 +334,10 @@ def stop(run: StartedRun) -> Outcome:
 
 
 def _run_janitor(run: StartedRun) -> None:
-    """Run the janitor, which closes the row of a run that was stopped before its teardown."""
+    """Trigger the janitor DAG, which cleans up after dead runs, and wait for it.
+
+    It records the end of a run that was stopped before its own teardown could do so.
+    """
     janitor_id = run.api.trigger(JANITOR_DAG_ID, {})["dag_run_id"]
     wait_until(
         lambda: run.api.run_state(JANITOR_DAG_ID, janitor_id) in ("success", "failed"),

@@ -33,10 +33,11 @@ def physical_cores() -> list[list[int]]:
 
 
 def divide_cores(cores: Sequence[list[int]]) -> tuple[list[int], list[int]]:
-    """Return the CPUs of the measured device, and those that are left for the load generator.
+    """Split the CPUs into those that the benchmark measures and those for the load generator.
 
-    The device gets an even number, so that two tenants can halve it, and one hyperthread of each of
-    its cores. Only a machine with a single core has to make do with that core's two.
+    `cores` lists the logical CPUs of each physical core. The measured set has an even size, so that
+    two tenants can halve it, and takes one hyperthread from each of its cores. On a machine with a
+    single core, it takes both of that core's hyperthreads.
     """
     if len(cores) == 1:
         return cores[0][:2], []
@@ -115,7 +116,7 @@ def write_embedded_site(node: LocalNode, software: PodSoftware) -> Site:
 
 
 def write_site(site: Site) -> None:
-    """Write a site's file into the home's templates, marked as generated."""
+    """Write a site as YAML into COTENANT_HOME's templates, marked as generated."""
     content = site.model_dump(exclude={"name"}, exclude_unset=True)
     path = _site_file(site.name)
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Convert a small Llama-architecture model from the hub's format to a Q8_0 GGUF file.
+"""Convert a small Llama-architecture model from Hugging Face's format to a Q8_0 GGUF file.
 
 llama.cpp's own converter needs PyTorch, which would be most of the download.
 """
@@ -54,7 +54,7 @@ def from_bfloat16(data: bytes, shape: list[int]) -> Weights:
 def interleave_halves(weights: Weights, heads: int) -> Weights:
     """Reorder each attention head's rows for llama.cpp's rotary position embedding.
 
-    The hub's format pairs row i of a head with row i + half, and llama.cpp pairs neighbours.
+    Hugging Face's format pairs row i of a head with row i + half, and llama.cpp pairs neighbours.
     """
     rows_per_head = len(weights) // heads
     within_head = np.arange(rows_per_head).reshape(2, -1).T.ravel()

@@ -137,7 +137,7 @@ def up(
 
 
 def context_to_pin(state: StackState | None, kubeconfig: Path) -> str:
-    """Return the kubeconfig's current context, or refuse if another one is already pinned.
+    """Return the kubeconfig's current context, or refuse if an earlier `up` saved another one.
 
     Repeating `up` after working on another cluster must not move a running study there.
     """
@@ -186,7 +186,7 @@ def down() -> None:
 
 
 def _suspend_work(state: StackState) -> None:
-    """Stop Airflow, say what that has cut off, and give back the nodes that it held."""
+    """Stop Airflow, list the DAG runs that this interrupts, and free the nodes that they held."""
     with contextlib.suppress(OSError):  # The disk may be full.
         _unfinished_down_marker().touch()
     retry_advice = f"To try again, repeat: {command_name()} down"
@@ -215,7 +215,7 @@ def _suspend_work(state: StackState) -> None:
 
 
 def _unfinished_down_marker() -> Path:
-    """Return the file that exists while a `down` has yet to give the nodes back."""
+    """Return the path of the marker file that exists until `down` has freed every held node."""
     return home_dir() / "down.unfinished"
 
 
@@ -266,11 +266,15 @@ def _migrate_airflow(state: StackState) -> None:
 
 
 def _prepare_node(software: PodSoftware, find_gpus: bool) -> list[int]:
-    """Give the local node its sites and RBAC, and return the cores that are not measured."""
+    """Write the embedded node's site files, set up its GPUs and grant Airflow access to it.
+
+    Return the CPUs that no benchmark measures, on which Airflow may run.
+    """
     node = local_node()
     embedded = write_embedded_site(node, software)
     if NodeLease(local_cluster(), node.name, "", "").owner():
-        node.resume_gpu_processes()  # A run's own tenants must not move its site to other GPUs.
+        # A run holds the node. Choosing GPUs anew would see its GPUs as busy, and pick others.
+        node.resume_gpu_processes()
     elif find_gpus:
         set_up_gpus(node, embedded)
     elif not node.offers_gpus():
@@ -333,7 +337,10 @@ def _explaining_ctrl_c() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _home_lock() -> Iterator[None]:
-    """Create the home if need be, and keep other commands from starting or stopping its stack."""
+    """Create COTENANT_HOME if need be, and hold its lock during the block.
+
+    The lock keeps other commands from starting or stopping the same stack.
+    """
     try:
         home_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
         (home_dir() / "stack.lock").touch()
@@ -386,20 +393,30 @@ class _ConnectedSite(NamedTuple):
 
 
 class HeldNodes:
-    """The nodes that unfinished work holds, by a lease, by pods or by changed settings."""
+    """Finds and frees the Kubernetes nodes that unfinished runs hold, for `down`.
+
+    A run holds a node by a lease, by its pods or by settings that it has changed.
+    """
 
     def __init__(self, warehouse: Engine) -> None:
         self._warehouse, self._unfinished = warehouse, Unfinished(warehouse)
         self._connected: dict[str, _ConnectedSite | None] = {}
 
     def read_connections(self) -> None:
-        """Look the sites up while Airflow runs, since its connections may define them."""
+        """Connect to each site that has unfinished work, and keep the clients for `give_back`.
+
+        Call it before Airflow stops, since a site may be defined in one of Airflow's connections.
+        """
         for name in self._site_names():
             with suppress(Exception):  # `give_back` tries again, and reports it.
                 self._connect(name)
 
     def give_back(self) -> Iterator[str]:
-        """Clear each site, once Airflow has stopped. Yield what stays held, and why."""
+        """Free the nodes of each site with unfinished work, and yield a message for each failure.
+
+        It releases our leases, deletes our pods and restores the nodes' settings. Call it once
+        Airflow has stopped.
+        """
         for name in self._site_names():
             try:
                 if connected := self._connect(name):
@@ -409,7 +426,10 @@ class HeldNodes:
                 yield self._still_held(name, error)
 
     def _connect(self, name: str) -> _ConnectedSite | None:
-        """Return a site with its cluster, or None if stopping the embedded node clears it."""
+        """Return the named site with a client of its cluster, or None if it needs no clean-up.
+
+        A site needs none if stopping the embedded node removes all that its runs have left.
+        """
         if name not in self._connected:
             site = catalogue_with_connections().get(Site, name)
             needs_no_cleanup = site.kubernetes_conn_id == KUBERNETES_CONN_ID and not may_patch_node(
@@ -439,7 +459,10 @@ class HeldNodes:
                 say(f"Autoscalers may remove {node} again")
 
     def _site_names(self) -> list[str]:
-        """Return the sites of open runs, jobs and studies. A study holds nodes between runs too."""
+        """Return the names of the sites that have an unfinished run, node job or study.
+
+        Studies count because they also hold nodes between their runs.
+        """
         is_open, chosen = studies.c.status == "running", studies.c.settings["site"].astext
         sites_of_runs = (
             select(runs.c.site).join(studies).where(is_open, runs.c.origin == "measured")

@@ -46,7 +46,7 @@ _LAUNCHERS = "launchers"
 
 @dataclass(frozen=True)
 class PodSoftware:
-    """The paths of what a run on the embedded node's CPU cores needs."""
+    """Where llama.cpp, AIPerf and the default model are installed, for runs on the local CPU."""
 
     llama_server: Path
     # This Python has AIPerf, and also runs the collector.
@@ -66,19 +66,19 @@ def obtain_pod_software() -> PodSoftware:
 def install_pins(python: Path, pins: Path, folder: Path) -> None:
     """Make `folder` a virtual environment of that Python, with the pinned packages."""
     run_checked([python, "-m", "venv", "--without-pip", folder])
-    # Everything is reinstalled, since the uv of a killed try may have written on into the emptied
-    # folder.
+    # Everything is reinstalled, since a uv process left by a killed attempt may have gone on
+    # writing into the folder after it was emptied.
     install = [uv.find_uv_bin(), "pip", "install", "--reinstall", "--compile-bytecode"]
     run_checked([*install, "--python", folder / "bin" / "python3", "-r", pins], cwd=folder)
 
 
 def weights_folder(model: str, revision: str | None) -> Path:
-    """Return the folder in which `obtain_weights` keeps a hub's model."""
+    """Return the cache folder in which `obtain_weights` keeps a Hugging Face model."""
     return folder_for("weights", f"{model}@{revision}")
 
 
 def obtain_weights(model: str, revision: str | None) -> Path:
-    """Return a folder with the model's own files, which are downloaded on first use."""
+    """Download a Hugging Face model's weights and config on first use, and return their folder."""
 
     def build(folder: Path) -> None:
         source = _download(model, revision, _SERVING_FILES)
@@ -191,7 +191,10 @@ def _distribution_programs(packages: Sequence[str], program: str) -> Path:
 
 
 def _write_launchers(root: Path) -> None:
-    """Write a script for each program that points it at the libraries that came with it."""
+    """Write a wrapper script for each program unpacked under `root`.
+
+    The script sets LD_LIBRARY_PATH to the libraries that were unpacked with the program.
+    """
     libraries = sorted({str(file.parent) for file in root.glob("**/lib/*/lib*.so*")})
     search = shlex.quote(os.pathsep.join([*libraries, str(root / "usr" / "lib")]))
     (root / _LAUNCHERS).mkdir()

@@ -98,9 +98,9 @@ def accepts_connections(state: StackState) -> bool:
 
 
 def create_databases(state: StackState) -> None:
-    """Create the roles and databases that are missing, and set their rights anew.
+    """Create the Postgres roles and databases that are missing, and set their rights anew.
 
-    Each role can reach one database, and the analyst can leave nothing in it.
+    Each role can connect to only one database, and the role `analyst` cannot write to it.
     """
     with psycopg.connect(state.database_url(SUPERUSER), autocommit=True) as admin:
         roles = {row[0] for row in admin.execute("SELECT rolname FROM pg_roles")}
@@ -140,7 +140,7 @@ def _initialise(programs: Path, folder: Path, password: str) -> None:
     """Create the data folder with initdb."""
     # The data is made aside and then renamed, so that an interrupted start leaves no half-made
     # database.
-    # Each try has its own folder, since the initdb of a killed one may still be at work.
+    # Each attempt has its own folder, since a killed attempt's initdb may still be running.
     fresh, password_file = folder / f"data.partial-{secrets.token_hex(4)}", folder / "password"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     for abandoned in folder.glob("data.partial*"):

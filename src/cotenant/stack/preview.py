@@ -75,7 +75,10 @@ class Preview(NamedTuple):
 
 
 class _PlannedRun(NamedTuple):
-    """A benchmark run and its estimated time. `tenants` is None if the study searches for it."""
+    """One benchmark run in a preview, with its estimated time.
+
+    `tenants` is None if the study will search for the number of tenants.
+    """
 
     round: int | None
     arm: str
@@ -114,7 +117,10 @@ def _preview_runs(
     runs: Sequence[_PlannedRun],
     skipped: Mapping[str, str],
 ) -> Preview:
-    """Describe benchmark runs. `skipped` gives the reason for each configuration left out."""
+    """Build the preview of benchmark runs: a row for each, with its estimated device time.
+
+    `skipped` gives the reason for each configuration that is left out.
+    """
 
     def prepare() -> Mapping[str, Any]:
         for plan in plans:
@@ -167,7 +173,7 @@ def _earlier_start_ups(plans: Iterable[RunPlan]) -> list[StartUp]:
 
 
 def _preview_job(dag_id: str, given: Mapping[str, Any]) -> Preview:
-    """Describe a power run or a set of probes."""
+    """Plan a power run or a set of probes, and return a preview that lists its steps."""
     catalogue = catalogue_with_connections()
     plan: JobPlan
     if dag_id == POWER_DAG_ID:
@@ -185,7 +191,10 @@ def _earlier_power_run(text: str) -> EarlierRun:
 
 
 def _preview_sweep(dag_id: str, given: Mapping[str, Any]) -> Preview:
-    """Describe a simulator's sweep, after checking it as its first task will."""
+    """Validate a simulator's sweep, and return a preview that counts its cases and batches.
+
+    It makes the same checks as the DAG's first task.
+    """
     request = SweepRequest.parse(dag_id, given)
     planned, sweep = plan_sweep(request, Sources(_read_file, _read_site, _read_behaviours))
     cases = len(sweep.cases)
@@ -220,7 +229,10 @@ def _is_local_path(name: str) -> bool:
 
 
 def _read_file(param: str, name: str) -> InputFile:
-    """Read a sweep's input. A path of the user's comes before a name in an input folder."""
+    """Read an input file of a sweep, taking `name` as a local path if that exists.
+
+    Otherwise the name is looked up in the input folders.
+    """
     if _is_local_path(name):
         path = Path(name).expanduser()
     else:
@@ -239,7 +251,7 @@ def _read_behaviours(modes: Sequence[str], study: str | None) -> dict[str, Behav
 
 
 def _copy(file: InputFile) -> str:
-    """Copy a file into the home's input folder, and return its name there."""
+    """Copy a file into Airflow's input folder in COTENANT_HOME, and return its relative path."""
     digest = hashlib.sha256(file.content).hexdigest()[:12]
     name = PurePath(_COPIES, digest, PurePath(file.name).name)
     path = home_input_folder() / name

@@ -25,7 +25,10 @@ AIRFLOW_DAEMONS = ("api-server", "scheduler", "dag-processor", "triggerer")
 
 
 class Launch(NamedTuple):
-    """The command and cores of a supervisor. Its environment holds secrets, and is not kept."""
+    """The command line and CPU affinity with which a supervisor was started, saved to restart it.
+
+    Its environment holds secrets, and is not saved.
+    """
 
     command: list[str]
     cores: list[int]
@@ -114,7 +117,10 @@ class Daemon:
         return self._pid_file.exists() and self.pid() is None
 
     def lost_launch(self) -> Launch | None:
-        """Return how the supervisor was started, if it has died since the machine's last boot."""
+        """Return the saved command and CPUs of this daemon's supervisor if it has died, or None.
+
+        A supervisor that ended with a reboot of the machine does not count.
+        """
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
             recorded = json.loads(self._pid_file.read_text())
             if recorded["boot"] == _boot_id() and self.pid() is None:
@@ -186,7 +192,11 @@ class Daemon:
             raise self._failure("could not be stopped")
 
     def _session_id(self) -> int | None:
-        """Return the recorded pid, unless a reboot or another process has since taken it."""
+        """Return the PID in the daemon's pid file, which is also the id of its process session.
+
+        Return None if there is no file, the machine has rebooted, or another process now has the
+        PID.
+        """
         try:
             recorded = json.loads(self._pid_file.read_text())
             pid, boot, started = int(recorded["pid"]), recorded["boot"], recorded["started"]
@@ -195,7 +205,10 @@ class Daemon:
         return pid if boot == _boot_id() and _start_ticks(pid) in (started, None) else None
 
     def _find_processes(self, session: int | None) -> set[psutil.Process]:
-        """Return the processes that write to the log or are in `session`, with descendants."""
+        """Return this daemon's processes: those in `session` or with its log as stderr.
+
+        Their descendants are included.
+        """
         log = str(self.log.resolve())
         pids = psutil.pids()
         # Postgres gives each connection a session of its own.
@@ -217,7 +230,7 @@ class Daemon:
 
 
 def stack_daemons(home: Path) -> list[Daemon]:
-    """Return every daemon that a home may have.
+    """Return every daemon that the stack in the folder `home` may run, alive or not.
 
     Airflow's come first, since their supervisors have the environment that `up` gave to Airflow.
     """
@@ -263,7 +276,7 @@ def free_port(preferred: int = 0) -> int:
 
 @contextmanager
 def reserved_port(preferred: int) -> Iterator[int]:
-    """Yield a free port, `preferred` if possible, that no other home chooses during the block.
+    """Yield a free port, `preferred` if possible, that no other cotenant stack takes meanwhile.
 
     This is for a service that opens its port only many seconds later. The reservation is a name in
     Linux's abstract socket namespace. Unlike a lock file, it is seen by every user, and ends with

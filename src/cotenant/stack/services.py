@@ -17,7 +17,7 @@ _RECOVERY_LIMIT_S = 60
 
 
 def daemon(name: str) -> Daemon:
-    """Return the daemon of Postgres, or of one of Airflow's services, in the current home."""
+    """Return the handle that starts, finds and stops Postgres or one of Airflow's services."""
     return Daemon(name, home_dir() / "logs")
 
 

@@ -25,7 +25,7 @@ def _secret() -> str:
 
 @dataclass
 class StackState:
-    """The settings and secrets of one home's stack, as stored in its stack.json."""
+    """The ports, passwords and cluster choice of the embedded stack, as stored in stack.json."""
 
     postgres_port: int = 54329
     airflow_port: int = 8080
@@ -47,7 +47,7 @@ class StackState:
 
     @classmethod
     def load(cls) -> Self | None:
-        """Return the home's stored state, or None if its stack has never been started."""
+        """Read stack.json from COTENANT_HOME, or return None if the stack never started."""
         path = _state_file()
         try:
             return cls(**json.loads(path.read_text()))
@@ -72,7 +72,10 @@ class StackState:
         return f"http://127.0.0.1:{self.airflow_port}"
 
     def database_url(self, role: str) -> str:
-        """Return the URL of the database named after a role. The analyst's is the warehouse."""
+        """Return the URL with which a Postgres role logs in to its database.
+
+        That is the database of the role's own name, except that `analyst` uses the warehouse.
+        """
         database = WAREHOUSE_ROLE if role == ANALYST_ROLE else role
         password = self.database_passwords[role]
         return f"postgresql://{role}:{password}@127.0.0.1:{self.postgres_port}/{database}"

@@ -19,7 +19,10 @@ from cotenant.stack.supervisor.service import Service, is_frozen
 
 
 class ServiceStatus(NamedTuple):
-    """One row of `status`. `problem` is None unless the service keeps work from going on."""
+    """One service's row in the output of `status`.
+
+    `problem` says why the service blocks runs, or is None if it does not.
+    """
 
     service: str
     # running, external, stopped, restarting or unhealthy.
@@ -29,7 +32,10 @@ class ServiceStatus(NamedTuple):
 
 
 def service_statuses() -> list[ServiceStatus]:
-    """Return each service's state. Being stopped by `down`, or never started, is no problem."""
+    """Return the status of Postgres, Kubernetes and each of Airflow's services.
+
+    A stack that was stopped by `down`, or never started, is not reported as a problem.
+    """
     state, node = StackState.load() or StackState(), local_node()
     is_needed = any(daemon(name).pid() for name in AIRFLOW_DAEMONS)
     status = partial(_status, is_needed=is_needed)
@@ -76,7 +82,10 @@ def _status(
     is_needed: bool,
     kind: type[Service] = Service,
 ) -> ServiceStatus:
-    """Return one service's row. `is_needed` says that being stopped is a problem."""
+    """Return whether one service is running, stopped, restarting or unhealthy, and why.
+
+    With `is_needed`, even a service that was stopped cleanly is reported as a problem.
+    """
     if will_be_recovered(supervised):
         return ServiceStatus(name, "restarting", address, "its supervisor was killed")
     if supervised.pid() is None:

@@ -56,7 +56,10 @@ _TOTALS = ("pending", "queued", "reserved", "running", "finished")
 
 
 def _with_sweep_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Give the command one option for each field of `BurstOptions`, which validates the values."""
+    """Add a command-line option to `command` for each field of `BurstOptions`.
+
+    The options take plain text, which `BurstOptions` validates later.
+    """
     *parameters, _ = inspect.signature(command).parameters.values()
     panel = ""
     for name, field in BurstOptions.model_fields.items():
@@ -156,7 +159,7 @@ def burst(
 
 
 def _print_summary(outcomes: Sequence[Outcome], cpu_modes: Sequence[str]) -> None:
-    """Print the main metrics of each case, beside the settings that differ between cases."""
+    """Print each simulation's main metrics, beside the settings that vary between them."""
     first = outcomes[0].settings
     settings = [
         name
@@ -214,7 +217,7 @@ class RunLogger:
         return bool(self.folder or self.verbose)
 
     def prepare(self, cases: int) -> None:
-        """Create the log folder, and refuse `--verbose` for a grid of several cases."""
+        """Create the log folder, and refuse `--verbose` if several cases are to be simulated."""
         if self.verbose and cases > 1:
             raise InputError(
                 f"--verbose and --debug follow one run, and the grid has {cases}; "
@@ -225,7 +228,7 @@ class RunLogger:
                 self.folder.mkdir(parents=True, exist_ok=True)
 
     def observe(self, case: int, run: QueueRun) -> None:
-        """Write or print the detail of one case that has just been simulated."""
+        """Write a simulation's jobs, events and queue as CSV, or print its events, as asked."""
         if self.folder:
             with self._writing():
                 _write_columns(self.folder / f"{case}-jobs.csv", metrics.job_columns(run))

@@ -127,7 +127,10 @@ def _is_same_file(one: Path, other: Path) -> bool:
 
 
 def _identifying_columns(summary: Summary, behaviours: Mapping[str, Behaviour]) -> dict[str, Any]:
-    """Return the first columns of a summary's row: its settings, and where it comes from."""
+    """Return the leading columns of a result's row: `origin`, its settings and `measured_on`.
+
+    `measured_on` is the kind of device, GPU or CPU, on which its sharing mode was measured.
+    """
     behaviour = behaviours.get(summary.settings["mode"])
     measured_on = behaviour.device_kind if behaviour else None
     return {"origin": "simulated", **summary.settings, "measured_on": measured_on}
@@ -227,6 +230,9 @@ class PlaceInputs(NamedTuple):
         return cls(file, lists or [file], {option: [file]} | ({"pods": lists} if lists else {}))
 
     def stranded(self) -> Stranded | None:
-        """Return the capacity that is stranded today, or None if the inputs are no real cluster."""
+        """Return the GPU capacity that the cluster's present pods leave free but unusable.
+
+        Return None if the inputs are not a snapshot of a real cluster.
+        """
         files = current_cluster_files(self.nodes, self.pods)
         return stranded(files) if files else None

@@ -93,9 +93,10 @@ def _live_snapshot(name: str | None, kubeconfig: Path | None) -> InputFile:
 
 
 def measured_behaviours(modes: Sequence[str], study: str | None) -> dict[str, Behaviour]:
-    """Return the measured behaviour of each mode but `ideal`, by its name as given.
+    """Read from the warehouse how each named sharing mode performed, for a simulator to use.
 
-    The warehouse is started only if such a mode is named.
+    The result is keyed by the names as given. The mode `ideal`, which is sharing at no cost, needs
+    no measurement. The warehouse is started only if another mode is named.
     """
     if not (named := [mode for mode in modes if mode != IDEAL_MODE]):
         if study:

@@ -110,7 +110,7 @@ def size(
 
 
 def _read_demands(file: InputFile | None, given: dict[str, Any]) -> list[Demand]:
-    """Return the rows of the `--demand` table, or the one demand that the options describe."""
+    """Return the traffic and SLO to size for, from the rows of `--demand` or else the options."""
     if file is None:
         return [Demand.parse(given, "the demand")]
     demands, ignored = read_demands(file, given)
@@ -122,9 +122,10 @@ def _read_demands(file: InputFile | None, given: dict[str, Any]) -> list[Demand]
 
 
 def _published_table(studies: Sequence[str], demands: Sequence[Demand]) -> str | None:
-    """Return the name of the bundled table to use in place of a published study, if any.
+    """Return the name of a published study's bundled table, if sizing must use that, or else None.
 
-    A published study's runs at a request rate are only in its table.
+    It must if that study is the only one named and every demand is a request rate, since the
+    study's runs at a request rate are only in its table.
     """
     is_rate_question = len(studies) == 1 and all(each.rate for each in demands)
     return studies[0] if is_rate_question and studies[0] in sizing_tables() else None

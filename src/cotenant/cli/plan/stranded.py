@@ -25,7 +25,7 @@ from cotenant.reporting.formats import Format, print_json, print_rows
 
 
 class Part(StrEnum):
-    """A table of the answer, which `--only` can select."""
+    """The names of the tables that `plan stranded` prints, of which `--only` selects one."""
 
     SUMMARY = "summary"
     CAUSES = "causes"

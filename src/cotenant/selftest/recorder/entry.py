@@ -1,4 +1,7 @@
-"""The archive's `__main__.py`. Any Python can parse it, so that an old one gets a clear message."""
+"""The self-check's `__main__.py`, which checks Python's version and then starts the recorder.
+
+Its syntax suits any Python, so that an old one prints a clear message.
+"""
 
 import importlib
 import platform

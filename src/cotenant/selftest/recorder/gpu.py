@@ -26,7 +26,10 @@ class GpuUnavailableError(Exception):
 
 
 class Gpu:
-    """The GPU under test. Call `choose` before anything else."""
+    """The GPU under test, with the collector process that samples it through NVML.
+
+    Call `choose` before anything else.
+    """
 
     def __init__(self, processes: Processes, result: ResultFile, settings: Message) -> None:
         self.processes, self.result, self.settings = processes, result, settings
@@ -45,7 +48,7 @@ class Gpu:
         return {"CUDA_VISIBLE_DEVICES": self.uuid}
 
     def call(self, action: str, **request: object) -> Message:
-        """Call an action of the collector."""
+        """Send a request, such as "inspect", to the GPU sampling process, and return its answer."""
         assert self.collector
         answer: Message = self.collector.call(action, **request)
         return answer
@@ -84,16 +87,20 @@ class Gpu:
         self.result.record(stage, inside=as_printed(self.inside))
 
     def require_idle(self) -> None:
-        """Wait for our own ended processes to leave the GPU, and refuse to share it with others."""
+        """Wait for the GPU to be idle, or raise GpuUnavailableError if it is in use or faulted.
+
+        The wait lets the driver clear up after our own ended processes.
+        """
         self.require_no_xids()
         if not wait_until(lambda: not self._why_unusable(self.inspect()), _SETTLE_LIMIT_S):
             raise GpuUnavailableError(self._why_unusable(self.inspect()) or "the GPU was in use")
 
     def require_no_other_user(self, count: int, used_mib: float | None) -> float:
-        """Refuse to go on if more than `count` processes or `used_mib` are on the GPU.
+        """Raise GpuUnavailableError if somebody else has started to use the GPU.
 
-        Inside a container, older drivers list the host's PIDs and newer ones hide the processes
-        outside it. So this counts processes and memory, and ignores PIDs. Return the MiB in use.
+        That shows as more than `count` processes, or as memory use well above `used_mib`. PIDs are
+        ignored: inside a container, older drivers list the host's PIDs and newer ones hide the
+        processes outside it. Return the MiB in use.
         """
 
         def is_ours() -> bool:
@@ -114,7 +121,10 @@ class Gpu:
         raise ProgramError(f"NVML no longer lists the GPU: {inspection['error']}")
 
     def xids(self) -> list[int] | None:
-        """Return the driver's reports of faults since the start, or None if they are unknown."""
+        """Return the XID error codes that the driver reported for the GPU during the self-check.
+
+        Return None if NVML cannot report them.
+        """
         found: list[int] | None = self.call("xids", uuids=[self.uuid])[self.uuid]
         return found
 
@@ -125,7 +135,7 @@ class Gpu:
     def look(
         self, env: Mapping[str, str], report: Path | None = None, pids: Collection[int] = ()
     ) -> Message:
-        """Run the probe under `env`, and return its report.
+        """Run gpu_probe.py with the variables `env`, and return what CUDA shows it of the GPU.
 
         Variables outside `env` and processes outside `pids` are left out, for privacy.
         """
@@ -140,7 +150,7 @@ class Gpu:
         return dict(self.result.scrubbed(facts))
 
     def store_samples(self, limit_s: float | None = None) -> str:
-        """Record the collector's samples so far, and return them."""
+        """Copy all telemetry samples so far into the result file, and return them as JSON lines."""
         assert self.collector
         files = self.collector.call("seal", limit_s)["files"]
         samples = "".join(self.collector.read(each["name"]) for each in files)
@@ -194,5 +204,5 @@ def faults_among(xids: list[int] | None) -> list[int]:
 
 
 def as_printed(facts: Message) -> str:
-    """Return the probe's facts as the line that it prints."""
+    """Format a report of gpu_probe.py as the line that it prints: a prefix and then JSON."""
     return _PROBE_PREFIX + json.dumps(facts)

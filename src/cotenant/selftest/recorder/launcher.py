@@ -26,7 +26,7 @@ class OwnersByFolder(sources.ProcessOwners):
     """Finds the tenant of a process by its working folder, in place of a mount point."""
 
     def owner(self, pid: int | str) -> str | None:
-        """Return the tenant whose marker is the process's working folder."""
+        """Return the tenant in whose folder this process runs, or None if it is no tenant's."""
         try:
             folder = str((self._proc / f"{pid}/cwd").readlink())
         except OSError:  # It has ended, or is another user's.

@@ -47,7 +47,10 @@ def _record_inventory(gpu: Gpu, stage: Message) -> None:
 
 
 def _record_stress(gpu: Gpu, stage: Message) -> None:
-    """Record the times of an idle step and of each load, to match with the collector's samples."""
+    """Leave the GPU idle, then run each stress kernel on it, and record when each step ran.
+
+    The times are later matched with the telemetry samples.
+    """
     gpu.require_idle()
     steps = gpu.result.section(stage, "steps")
     gpu.result.record(steps, idle=_wait_one_step(gpu))
@@ -110,7 +113,7 @@ STAGES: dict[str, Stage] = {
 
 
 class Recorder:
-    """Runs the stages, each within its own time limit and what is left of the whole."""
+    """Runs the self-check's stages in order, each within its own time limit and the overall one."""
 
     def __init__(self, gpu: Gpu, timer: Timer, deadline: float) -> None:
         self._gpu, self._result, self._timer, self._deadline = gpu, gpu.result, timer, deadline
@@ -159,7 +162,11 @@ class Recorder:
         )
 
     def _outcome(self, name: str, stage: Message) -> tuple[str, str | None]:
-        """Run a stage, and return its status with the reason."""
+        """Run one stage within its time limit, and return its status and any error message.
+
+        The status is "done", "skipped", "failed" or "stopped". After "stopped", no later stage may
+        load the GPU.
+        """
         limit_s, left_s = self._gpu.settings["stage_limit_s"], self._deadline - time.monotonic()
         if name == "afterwards":
             limit_s = left_s = _AFTERWARDS_LIMIT_S
@@ -233,7 +240,7 @@ def _is_in_container() -> bool:
 
 
 def main() -> int:
-    """Record the result file, and return the exit status."""
+    """Run the self-check, write its result file, and return the exit status."""
     started, arguments, timer = time.monotonic(), _arguments(), Timer()
     os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), *_DRIVER_PROGRAM_FOLDERS])
     try:

@@ -1,4 +1,4 @@
-"""Starts the pod programs, limits the time that they get, and ends every process afterwards."""
+"""Runs the programs that normally run in pods as local processes, with time limits and clean-up."""
 
 import contextlib
 import ctypes
@@ -29,17 +29,20 @@ _LIBC = ctypes.CDLL(None)
 
 
 class ProgramError(Exception):
-    """A pod program failed."""
+    """A program that the self-check started, such as the collector, failed or did not answer."""
 
 
 class Stopped(BaseException):
-    """The time is up, or the user has interrupted. Handlers of ordinary errors let it pass."""
+    """Raised when a stage's time is up or the user interrupts.
+
+    It is a BaseException, so that `except Exception` does not swallow it.
+    """
 
 
 class Timer:
-    """Raises `Stopped` inside `limit` when time is up or a signal arrives.
+    """Interrupts a `with timer.limit(seconds)` block with `Stopped`, on a timeout or a signal.
 
-    Outside `limit`, a signal is only noted in `interruption`.
+    A signal that arrives outside such a block is noted in `interruption`, and stops the next one.
     """
 
     def __init__(self) -> None:
@@ -85,7 +88,7 @@ def wait_until(condition: Callable[[], object], limit_s: float = float("inf")) -
 
 
 class Program:
-    """A running pod program.
+    """A child process of the self-check, running one of the programs that normally run in pods.
 
     It has a session of its own, so that Ctrl-C cannot end it with kernels in flight.
     """
@@ -120,7 +123,11 @@ class Program:
             child_end.close()
 
     def call(self, action: str, limit_s: float | None = None, /, **request: object) -> Any:
-        """Return the program's answer. Late answers to calls that were broken off are dropped."""
+        """Send a request to the program, and return its answer.
+
+        Raise ProgramError if that fails or takes over `limit_s`. Late answers to earlier,
+        interrupted requests are dropped.
+        """
         assert self._connection
         number = next(self._numbers)
         try:
@@ -152,9 +159,9 @@ class Program:
         return self.output()
 
     def log(self) -> Message:
-        """Return the end of the program's output.
+        """Return the ends of the program's stdout and stderr, for the result file.
 
-        The probe's report is left out, since it names other users' processes.
+        The stdout of gpu_probe.py is left out, since it names other users' processes.
         """
         printed = "" if self.name == "gpu_probe.py" else self.read("stdout")
         streams = {"raw": printed, "stderr": self.read("stderr")}
@@ -170,7 +177,7 @@ class Program:
 
 
 class Processes:
-    """All processes that the self-check starts, with those that they start in turn."""
+    """Starts the self-check's child processes, and ends them with all their descendants."""
 
     def __init__(self, work: Path) -> None:
         self.work, self.programs = work, work / "programs"

@@ -20,7 +20,10 @@ _FOLDERS_OF_A_PATH = re.compile(r"""(?<![^\s"'=(\[,:])/[^\s"',:]+/""")
 
 
 class ResultFile:
-    """The result's content, which is scrubbed and saved whenever something is recorded."""
+    """The self-check's JSON result, which is saved again whenever something is recorded.
+
+    Folder paths and the user's and host's names are removed first.
+    """
 
     def __init__(self, path: Path, work: Path, heading: Message) -> None:
         self.path = path
@@ -38,18 +41,18 @@ class ResultFile:
         self.save()
 
     def record(self, parent: Message, **values: object) -> None:
-        """Add `values` to `parent`, which is a part of the content, and save."""
+        """Anonymise `values`, add them to `parent` (a dict in the result), and save the file."""
         parent.update(self.scrubbed(values))
         self.save()
 
     def section(self, parent: Message, name: str) -> Message:
-        """Return a new, empty part of `parent`."""
+        """Add an empty dict to `parent` under `name`, and return it for recording into."""
         section: Message = {}
         parent[name] = section
         return section
 
     def save(self) -> None:
-        """Replace the file in one step, so that a run that is cut off leaves a readable one."""
+        """Write the result file atomically, so that an interrupted self-check leaves valid JSON."""
         draft = self.path.with_name(f".{self.path.name}.{os.getpid()}")
         try:
             with draft.open("x") as file:
@@ -61,9 +64,10 @@ class ResultFile:
             draft.unlink(missing_ok=True)
 
     def scrubbed(self, value: Any, is_free_text: bool = False) -> Any:
-        """Return `value` without folders, and its free text without the user's and host's names.
+        """Return `value` anonymised: without folder paths, and without user and host names.
 
-        Names are left in other text, since a user called `gpu` must not corrupt a reading.
+        The names are removed only from free text, such as errors and stderr, since a user called
+        `gpu` must not corrupt a reading.
         """
         if isinstance(value, dict):
             return {key: self.scrubbed(each, key in _FREE_TEXT) for key, each in value.items()}

@@ -37,7 +37,10 @@ CONFIGURATIONS = {
 
 
 class TenantPair:
-    """Two tenants with half of the GPU each: a compute loop as the victim, and an offender."""
+    """Runs fault trials on two tenants that have half of the GPU each.
+
+    One, the victim, runs a compute loop. The other, the offender, commits each fault.
+    """
 
     def __init__(self, gpu: Gpu, stage: Message, configuration: Configuration) -> None:
         self._gpu, self._stage, self._configuration = gpu, stage, configuration
@@ -98,7 +101,11 @@ class TenantPair:
                 env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = f"0={self._half_mib}M"
 
     def _start_tenant(self, name: str, **settings: object) -> Program:
-        """Start the fault agent as a tenant's pod does, after the test of the memory cap."""
+        """Start one tenant's process, fault_agent.py, as its pod would.
+
+        gpu_probe.py runs first, and tests the memory cap by trying to allocate more than the
+        tenant's half.
+        """
         processes, folder = self._gpu.processes, self._gpu.markers[name]
         self._gpu.call("mark", name=name, anew=True)
         try_mib = self._half_mib + self._settings["probe_step_mib"]
@@ -155,7 +162,7 @@ class TenantPair:
         gpu.require_no_other_user(count, self._used_mib)
 
     def _inject(self, fault: str, offender: Program) -> Message:
-        """Inject the fault, watch for a while, and return the offender's account of it."""
+        """Have the offending tenant commit the fault, wait a while, and return what it recorded."""
         # An offender that MPS has failed to terminate gets busy, and would never end by itself.
         awaited_facts = {"ended_ns"} if fault == "kill_busy" else {"ended_ns", "busy_ns"}
         offender.call("inject")

@@ -52,7 +52,10 @@ class AirflowApi:
         return None if answer.is_error else dict(answer.json())
 
     def refresh_dags(self, expected: list[str]) -> None:
-        """Have the DAG files parsed again, so that the DAGs and forms follow the templates."""
+        """Have Airflow parse the DAG files again, and wait for the `expected` DAG ids.
+
+        This brings the DAGs and their trigger forms up to date with the templates.
+        """
         asked = datetime.now(UTC)
         # Stale DAGs are listed too, since they still name their files. Deleted ones do not.
         known = self.get("/dags", limit=100, exclude_stale=False)["dags"]
@@ -67,7 +70,10 @@ class AirflowApi:
         self.await_dags(expected, parsed_since=asked)
 
     def await_dags(self, expected: list[str], parsed_since: datetime) -> None:
-        """Wait until every expected DAG has been parsed since that time, or raise its errors."""
+        """Wait until Airflow has parsed each `expected` DAG at or after `parsed_since`.
+
+        On a timeout, raise an error that quotes Airflow's import errors.
+        """
 
         def not_yet_parsed() -> list[str]:
             times = {name: dag["last_parsed_time"] for name, dag in self.dags().items()}

@@ -35,7 +35,10 @@ _FOREIGN_PREFIXES = ("AIRFLOW", "KUBECONFIG", "PG", "PYTHONDONTWRITEBYTECODE")
 
 
 def airflow_environment(state: StackState, kubeconfig: Path) -> dict[str, str]:
-    """Return the one environment of all services, so that they share secrets and addresses."""
+    """Return the environment variables that configure all of the embedded Airflow's services.
+
+    They share one environment, so that they agree on secrets and addresses.
+    """
     folder = home_dir() / "airflow"
     database = state.database_url(AIRFLOW_ROLE).replace("postgresql:", "postgresql+psycopg:")
     settings: dict[str, dict[str, object]] = {
@@ -135,7 +138,10 @@ def migrate_airflow(state: StackState, env: dict[str, str]) -> None:
 
 
 def start_airflow(state: StackState, env: dict[str, str], spare_cores: list[int]) -> None:
-    """Start the services that are down, pinned to `spare_cores` (the unmeasured ones) if any."""
+    """Start those of Airflow's services that are down, each under a supervisor.
+
+    They are pinned to `spare_cores`, the CPUs that no benchmark measures, if there are any.
+    """
     pinned = ["taskset", "--cpu-list", ",".join(map(str, spare_cores))] if spare_cores else []
     write_private(_passwords_file(), json.dumps({AIRFLOW_USER: state.airflow_password}))
     for name in AIRFLOW_DAEMONS:

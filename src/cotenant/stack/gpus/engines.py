@@ -57,10 +57,10 @@ class EngineBuild:
 
 
 def engine_builds() -> list[EngineBuild]:
-    """Return every build, with the preferred one of each engine first.
+    """Return the installable GPU builds of llama.cpp and vLLM, each engine's preferred one first.
 
-    The capabilities were read from the builds' own libraries. Their PTX does not count: the driver
-    would compile it on a kernel's first use, inside the first configuration's measurement.
+    Each build's compute capabilities are those for which its libraries hold machine code. PTX does
+    not count: the driver would compile it on a kernel's first use, during the first measurement.
     """
     up_to_hopper = ((5, 0), (6, 0), (7, 0), (8, 0), (9, 0))
     # Build 6800 needs neither flag: it never adapts its settings to the free memory, and each
@@ -117,9 +117,10 @@ def _llamacpp(
     capabilities: tuple[tuple[int, int], ...],
     unknown_flags: Mapping[str, int],
 ) -> EngineBuild:
-    """Return a CUDA build from conda-forge.
+    """Describe a CUDA build of llama.cpp from conda-forge, with the script that launches it.
 
-    Its launcher drops `unknown_flags`, which gives the number of values that follow each flag.
+    `unknown_flags` maps each flag that this build lacks to the number of values that follow it. The
+    script drops those flags and their values from the command line.
     """
     name = "llama.cpp-cuda"
     packages = [f"llama.cpp {number}.* cuda{cuda.replace('.', '')}*"]
@@ -148,7 +149,10 @@ exec {shlex.quote(str(server))} "$@"
 
 
 def _vllm(capabilities: tuple[tuple[int, int], ...], flags: list[str]) -> EngineBuild:
-    """Return the build of vLLM's official wheel, whose launcher adds `flags` to `vllm serve`."""
+    """Describe how to install vLLM's official wheel, with the script that launches it.
+
+    The script sets vLLM's environment and adds `flags` to `vllm serve`.
+    """
     # Triton and torch.compile build small extensions at run time, and the host may lack compilers.
     tools = "vllm-tools", [PYTHON_PACKAGE, "gcc=14.3.0", "gxx=14.3.0"]
     pins = bundled_dir() / "include" / "environments" / "vllm.txt"

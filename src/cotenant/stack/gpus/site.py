@@ -82,7 +82,7 @@ def gpu_site(survey: Survey, cpu_site: Site) -> Site:
 
 
 def _engines(survey: Survey, image: str | None) -> dict[str, RuntimeOverride]:
-    """Return the runtime of each engine that has a build for these GPUs and this driver."""
+    """Return the image and launcher of each engine that has a build for these GPUs and driver."""
     runtimes: dict[str, RuntimeOverride] = {}
     for engine, names in ((LLAMACPP, llamacpp_engines()), (VLLM, [VLLM])):
         with contextlib.suppress(InputError):  # `doctor`, and a run that asks for it, say why.
@@ -95,7 +95,10 @@ def _engines(survey: Survey, image: str | None) -> dict[str, RuntimeOverride]:
 
 
 def _models(cpu_site: Site) -> dict[str, ModelFiles]:
-    """Return where each workload's model will be once it is downloaded. Pods reach no hub."""
+    """Return the local paths that each workload's model will have once it is downloaded.
+
+    The embedded node's pods have no route to Hugging Face, so they load models from disk.
+    """
     models = {}
     for workload in Catalogue().readable(Workload):
         if not workload.model.startswith("/"):
@@ -157,9 +160,9 @@ def _kinds_of_named_modes(catalogue: Catalogue, given: Mapping[str, Any]) -> set
 
 
 def _why_site_is_stale(catalogue: Catalogue, survey: Survey) -> str | None:
-    """Return why the site does not list the GPUs that are idle now, or None if it does.
+    """Return why the site `embedded-gpu` lacks the GPU that would be chosen now, or None.
 
-    `up` does not rewrite the site during a run.
+    That happens while a run holds the node, since `up` does not rewrite the site then.
     """
     has_site = EMBEDDED_GPU_SITE in catalogue.names(Site)
     if has_site and catalogue.get(Site, EMBEDDED_GPU_SITE).device.uuid == survey.gpus[0].uuid:

@@ -53,7 +53,7 @@ class Survey:
         return _release(self.driver)
 
     def why_not_now(self) -> str | None:
-        """Return why no run could start on a GPU at this moment."""
+        """Return why no benchmark could start on this machine's GPUs right now, or else None."""
         busy = [f"{label(gpu)} {why}" for gpu in self.gpus if (why := why_busy(gpu))]
         return " ".join([*busy, *self.left_out]) if busy or not self.gpus else None
 
@@ -71,7 +71,12 @@ class Survey:
 
 
 def survey_gpus() -> Survey:
-    """Ask the driver about its GPUs. This makes no CUDA context and changes no setting."""
+    """Choose which of this machine's GPUs to measure on, and say why each other one is left out.
+
+    It chooses usable GPUs of one model, preferring idle ones and then the largest. COTENANT_GPUS,
+    or else CUDA_VISIBLE_DEVICES, limits the choice. It makes no CUDA context and changes no
+    setting.
+    """
     if not find_library(NVML_LIBRARY):
         return Survey(left_out=["NVIDIA's driver is not installed."], has_driver=False)
     variable = SELECTION if SELECTION in os.environ else _CUDA_SELECTION
@@ -115,7 +120,7 @@ def capability(gpu: Gpu) -> tuple[int, int]:
 
 
 def why_busy(gpu: Gpu) -> str | None:
-    """Return what else uses the GPU, as the rest of a sentence that starts with its label."""
+    """Return what is using the GPU, such as "is in use by python (PID 7).", or None if idle."""
     # Imported here, since the DAG parser loads this module and needs neither NVML nor the checks.
     from cotenant.benchmark.evidence.gpu_checks import LEAST_CONTEXT_MIB
     from cotenant.config.devices import IDLE_MIB
@@ -163,7 +168,11 @@ def _driver_problem(inventory: Inventory) -> str | None:
 
 
 def _why_ambiguous(gpus: list[Gpu], variable: str, selection: str) -> str | None:
-    """Return why an index cannot be resolved: by default, CUDA numbers the fastest GPU first."""
+    """Return why a GPU index in CUDA_VISIBLE_DEVICES is ambiguous, or None if it is not.
+
+    By default CUDA numbers the fastest GPU first, so unlike GPUs may be in another order than
+    nvidia-smi's.
+    """
     if (
         variable == _CUDA_SELECTION
         and any(name.strip().isdecimal() for name in selection.split(","))
@@ -178,7 +187,10 @@ def _why_ambiguous(gpus: list[Gpu], variable: str, selection: str) -> str | None
 
 
 def _selected(gpus: list[Gpu], variable: str, selection: str) -> list[Gpu]:
-    """Return the GPUs that are named by nvidia-smi's index, or by the start of their UUID."""
+    """Return the GPUs that `selection`, the value of the environment variable `variable`, names.
+
+    It is "all", or a comma-separated list of nvidia-smi's indexes and starts of UUIDs.
+    """
     if selection.lower() == "all":
         return gpus
     selected = []
@@ -199,7 +211,7 @@ def _selected(gpus: list[Gpu], variable: str, selection: str) -> list[Gpu]:
 
 
 def _why_unusable(gpu: Gpu) -> str | None:
-    """Return why the GPU cannot be measured on, as the rest of a sentence after its label."""
+    """Return why the GPU cannot be benchmarked, such as "is in MIG mode.", or None if it can."""
     if gpu.mig_mode == "enabled":
         return f"is in MIG mode. To end that: `sudo nvidia-smi -i {gpu.index} -mig 0`."
     if gpu.compute_mode not in ("default", None):
@@ -247,7 +259,10 @@ def _cuda_problem(gpus: list[Gpu]) -> str | None:
 
 
 def _run_python(program: str, **env: str) -> str:
-    """Run the program in a process of its own, since a broken driver can hang or crash."""
+    """Run Python source in a child process with a time limit, and return its output.
+
+    A broken driver can hang or crash the process that calls it.
+    """
     process = subprocess.Popen(
         [sys.executable, "-I", "-S", "-c", program],
         env=os.environ | env,

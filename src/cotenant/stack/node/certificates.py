@@ -23,7 +23,10 @@ _ADMIN = x509.Name(
 
 
 def ensure_certificates(state: StateFolder) -> None:
-    """Issue a whole new set unless a valid one exists. The authority's key is never stored."""
+    """Issue the node's CA, server and admin certificates and its token key, unless all are valid.
+
+    The CA's private key is never stored.
+    """
     if _is_usable(state):
         return
     # The authority's file is deleted first and written last, so that a half-written set is never
@@ -71,7 +74,10 @@ def _certificate_text(
     signer: ec.EllipticCurvePrivateKey,
     *extensions: x509.ExtensionType,
 ) -> str:
-    """Return a certificate in PEM. It is the authority's own if `key` is the signer."""
+    """Return a PEM certificate for `key`, signed by `signer`.
+
+    If they are one key, it is the CA's.
+    """
     is_authority = key is signer
     usage = x509.KeyUsage(
         digital_signature=True,

@@ -39,7 +39,10 @@ def own_memberships() -> list[Membership]:
 
 
 def parse_memberships(cgroups: str, mountinfo: str, version: int) -> list[Membership]:
-    """Pair the lines of /proc/PID/cgroup with the mounts that show those cgroups."""
+    """Return a process's cgroup folder in each hierarchy of this cgroup version.
+
+    `cgroups` and `mountinfo` are the texts of /proc/PID/cgroup and /proc/PID/mountinfo.
+    """
     memberships = []
     for line in cgroups.splitlines():
         _, names, path = line.split(":", 2)
@@ -104,7 +107,7 @@ def join_new_cgroups(state: StateFolder, in_systemd_scope: bool) -> list[Members
 
 
 def make_room_for_pods(folder: Path) -> None:
-    """Move this process into a child of the v2 cgroup, so that pods in it can have limits.
+    """Move this process from the v2 cgroup `folder` into a child, and enable limits for children.
 
     In v2, a cgroup that limits its children may hold no process itself.
     """

@@ -56,7 +56,10 @@ class GpuOffer:
 
     @classmethod
     def of(cls, minors: Mapping[str, int]) -> "GpuOffer":
-        """Return the offer of the GPUs that have these minor numbers, by UUID."""
+        """Find the device nodes and driver files that pods need in order to use these GPUs.
+
+        `minors` maps each GPU's UUID to the N of its /dev/nvidiaN.
+        """
         libraries = filter(None, map(find_library, (NVML_LIBRARY, CUDA_LIBRARY)))
         # Debian links each library from the usual folder into one of NVIDIA's own.
         folders = [each.parent for path in libraries for each in (path.resolve(), path)]
@@ -76,7 +79,10 @@ class GpuOffer:
 
 
 def device_node(name: str) -> Path:
-    """Return the path of one of the driver's devices. NVIDIA's toolkit has the same variable."""
+    """Return the path of a device node such as /dev/nvidia0, under NVIDIA_DEV_ROOT if that is set.
+
+    NVIDIA's container toolkit reads the same variable.
+    """
     return Path(os.environ.get("NVIDIA_DEV_ROOT") or "/", "dev", name).absolute()
 
 
@@ -99,7 +105,7 @@ def find_library(name: str) -> Path | None:
 
 
 def _files(capability: str, library_folders: list[Path]) -> dict[str, str]:
-    """Return the host's files of one driver capability, by the paths that they get in a pod."""
+    """Map paths in a pod to the host's driver files, for the capability "compute" or "utility"."""
     libraries = {
         f"{POD_LIBRARIES}/{path.name}": path.resolve()
         for folder in library_folders

@@ -45,7 +45,7 @@ def program_name(pid: int) -> str | None:
 
 
 def pid_as_seen_by(viewer: int, pid: int) -> int | None:
-    """Return a process's PID in the viewer's namespace, or None if it is outside that."""
+    """Return `pid` as the process `viewer` sees it, or None if it is outside that PID namespace."""
     try:
         pids, viewer_pids = _pids(pid), _pids(viewer)
         namespace = os.open(f"/proc/{pid}/ns/pid", os.O_RDONLY)
@@ -70,7 +70,12 @@ def _pids(pid: int) -> list[int]:
 
 
 def _entries(request: dict[str, Any], viewer: int) -> list[dict[str, Any]]:
-    """Return NVML's answer. A process outside the viewer's namespace has its host PID, negated."""
+    """Call the NVML function that a request names, and return an entry for each GPU process.
+
+    PIDs are translated into the namespace of `viewer`, the process that asks. A process outside
+    that namespace gets its host PID, negated, unless it is an idle display server, which is left
+    out.
+    """
     function = request["function"]
     fields, gpu = _FIELDS[function], pynvml.nvmlDeviceGetHandleByUUID(request["uuid"])
     entries = []

@@ -66,7 +66,7 @@ def _bind(spec: dict[str, Any], source: str, target: str, access: str) -> None:
 
 
 def main(offer_file: str, *runc_arguments: str) -> None:
-    """Rewrite the spec of the container that runc is about to create with these arguments."""
+    """Add the requested GPUs to the config.json of the container that runc is about to create."""
     following = dict(itertools.pairwise(runc_arguments))
     file = Path(following["--bundle"], "config.json")
     try:

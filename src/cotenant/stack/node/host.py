@@ -1,4 +1,4 @@
-"""What this host and this user can offer the node, and what they lack."""
+"""Check whether this machine and user can run the embedded node, and enforce its pods' limits."""
 
 import os
 import platform
@@ -33,7 +33,10 @@ _USER_NAMESPACE_SWITCHES = {
 
 @dataclass(frozen=True)
 class Privileges:
-    """The privileges that the node gets. `limits_gap` is why it enforces no limits, or None."""
+    """How the embedded node runs: as root or in a user namespace, and in a systemd scope or not.
+
+    `limits_gap` says why pods' CPU and memory limits cannot be enforced, or is None if they can.
+    """
 
     rootless: bool
     limits_gap: str | None
@@ -84,7 +87,10 @@ def inspect_host() -> HostSupport:
 
 
 def choose_privileges() -> Privileges:
-    """Choose between root and a user namespace, so that limits are enforced if they can be."""
+    """Decide whether the node runs as root or in a user namespace, and in a systemd scope or not.
+
+    It prefers a way that can enforce pods' CPU and memory limits.
+    """
     is_root = _is_real_root()
     if is_root and namespace_failure(rootless=False):
         gap = f"{_NOT_ENFORCED}, because root lacks CAP_SYS_ADMIN: use a privileged container."
@@ -138,7 +144,7 @@ def _systemd_delegates(rootless: bool) -> bool:
 
 
 def _plain_user_gap() -> str:
-    """Return why a user other than root cannot enforce limits here, with the fix."""
+    """Return why a user other than root cannot enforce CPU and memory limits here, with the fix."""
     if cgroups.cgroup_version() == 1:
         return f"{_NOT_ENFORCED}, because cgroup v1 lets only root set them: run as root."
     return (
@@ -148,7 +154,7 @@ def _plain_user_gap() -> str:
 
 
 def _root_gap() -> str | None:
-    """Return why even root cannot enforce limits here, with the fix, or None if it can."""
+    """Return why even root cannot enforce CPU and memory limits here, with the fix, or None."""
     memberships = cgroups.own_memberships()
     if not memberships or not all(os.access(each.folder, os.W_OK) for each in memberships):
         return f"{_NOT_ENFORCED}, because {cgroups.CGROUP_ROOT} is read-only: mount it writable."

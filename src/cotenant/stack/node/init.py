@@ -50,7 +50,10 @@ class NodeDaemons:
             time.sleep(0.1)
 
     def watch(self) -> NoReturn:
-        """Reap children for ever, and fail when a daemon ends: half a node would spoil results."""
+        """Reap child processes until one of the node's daemons exits, and then raise an error.
+
+        That takes the whole node down, since a partly working node would spoil measurements.
+        """
         while True:
             pid, status = os.wait()
             if pid in self._daemons:

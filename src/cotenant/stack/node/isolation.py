@@ -54,7 +54,11 @@ _CHUNK_BYTES = 256 * 1024
 
 
 def arrange_mounts(state: StateFolder, plan: BootPlan, cgroups: list[Membership]) -> None:
-    """Give the node its private folders, its state folder, its own cgroups and its sysctls."""
+    """Mount the node's own view of the file system, so that its daemons leave the host's alone.
+
+    It gets private /run, /var/lib and /var/log, its state folder, only its own cgroups, and
+    stand-ins for the sysctls that the kubelet would set.
+    """
     if state.scratch.exists():
         shutil.rmtree(state.scratch)
     state.scratch.mkdir()
@@ -107,7 +111,10 @@ def _show_only_own_cgroups(cgroups: list[Membership], plan: BootPlan) -> None:
 
 
 def _fake_sysctls() -> None:
-    """Cover some sysctls with the values that the kubelet wants, so that it changes none."""
+    """Mount plain files that hold the kubelet's wanted values over some files of /proc/sys.
+
+    The kubelet then finds nothing to change, and leaves the host's sysctls alone.
+    """
     for name, value in _KUBELET_SYSCTLS.items():
         real, fake = Path("/proc/sys", name), RUN_DIR / "sysctl" / name
         if real.exists():
@@ -136,7 +143,7 @@ def create_network(env: Mapping[str, str]) -> None:
     prefix_length = POD_SUBNET.partition("/")[2]
     for arguments in (
         "link set lo up",
-        # Without an address of its own, a bridge changes it as pods come and go.
+        # A bridge without a fixed MAC address would change its address as pods come and go.
         f"link add {BRIDGE} address 02:00:00:00:00:01 type bridge",
         f"address add {NODE_IP}/{prefix_length} dev {BRIDGE}",
         f"link set {BRIDGE} up",

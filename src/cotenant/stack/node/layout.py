@@ -96,7 +96,10 @@ INNER_STATE = StateFolder(RUN_DIR / "state")
 
 @dataclass(frozen=True)
 class BootPlan:
-    """The choices made on the host for one boot, which the node's first process reads."""
+    """The settings for one boot of the embedded node, such as its port, privileges and programs.
+
+    They are chosen on the host, and saved for the node's first process to read.
+    """
 
     port: int
     rootless: bool

@@ -47,7 +47,10 @@ class LocalNode:
         return plan.limits_gap if plan else inspect_host().limits_gap
 
     def host_paths(self) -> list[str]:
-        """Return the folders that a pod mounts read-only, at the same path, for host programs."""
+        """Return the host's folders, such as /usr, that a pod needs to run the host's programs.
+
+        A pod mounts each read-only, at the same path.
+        """
         return host_program_folders()
 
     def start(self) -> None:
@@ -92,13 +95,16 @@ class LocalNode:
         return self._state.gpu_offer.exists()
 
     def withdraw_gpus(self) -> None:
-        """Give no further pod a GPU."""
+        """Stop handing GPUs to new pods, and stop the service that lists the GPUs' processes."""
         if self._state.gpu_offer.exists():
             self._gpu_processes.stop(first_signal=signal.SIGKILL, grace_s=0)
             self._state.gpu_offer.unlink()
 
     def resume_gpu_processes(self) -> None:
-        """Start the service that lists the offered GPUs' processes, unless it is running."""
+        """Start the service that tells pods which processes use a GPU.
+
+        It does nothing if the service is running, or if the node has no GPUs.
+        """
         if self._gpu_processes.pid() or not self._state.gpu_offer.exists():
             return
         path = self._state.gpu_process_socket

@@ -14,7 +14,11 @@ from typing import Any
 
 
 def adapt(spec: dict[str, Any], keep_limits: bool) -> None:
-    """Remove from an OCI spec the unmapped groups and, unless `keep_limits`, the cgroup."""
+    """Edit a container's OCI spec so that runc can start it in a one-user namespace.
+
+    It removes the groups that the namespace does not map and, unless `keep_limits`, the container's
+    cgroup and resource limits.
+    """
     spec["process"]["user"].pop("additionalGids", None)
     for mount in spec["mounts"]:
         options = mount.get("options", [])
@@ -33,9 +37,10 @@ def adapt(spec: dict[str, Any], keep_limits: bool) -> None:
 
 
 def kill_all_rooted_in(rootfs: Path) -> None:
-    """Kill a `hostPID` container's processes, which runc can find only if it has a cgroup.
+    """Kill every process whose root folder is `rootfs`, which means all of one container's.
 
-    Survivors would hold its output open, and its pod could never be deleted.
+    runc can find a `hostPID` container's processes only if it has a cgroup. Survivors would hold
+    its output open, and its pod could never be deleted.
     """
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
@@ -44,7 +49,10 @@ def kill_all_rooted_in(rootfs: Path) -> None:
 
 
 def main(limits: str, *runc_arguments: str) -> None:
-    """Prepare for the call of runc with these arguments, which creates or kills a container."""
+    """Adapt the container's spec before `runc create`, or kill its processes before `runc kill`.
+
+    `limits` is "keep-limits" or "drop-limits". Only a kill with SIGKILL is acted on.
+    """
     following = dict(itertools.pairwise(runc_arguments))
     if "--bundle" in following:
         file = Path(following["--bundle"], "config.json")

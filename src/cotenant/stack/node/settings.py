@@ -225,7 +225,11 @@ def gpu_runc_text(plan: BootPlan) -> str:
 
 
 def rootless_runc_text(plan: BootPlan) -> str:
-    """Return a script that stands in for runc, and calls `rootless_runc` first where needed."""
+    """Return a shell script that runs the hook `rootless_runc` and then the real runc.
+
+    The hook runs when a container is created and, if containers have no cgroups, when one is
+    killed.
+    """
     limits = "keep-limits" if plan.enforces_limits else "drop-limits"
     calls = _CREATE
     # With a cgroup, runc finds every process itself. Starting Python would only use up the 10 s
@@ -247,7 +251,10 @@ def _python_command(*words: str) -> str:
 
 
 def _wrapper(calls: str, helper: str, runc: Path) -> str:
-    """Return a script that runs `helper` if the arguments match `calls`, and then runs runc."""
+    """Return a shell script that runs runc, after `helper` if the arguments match `calls`.
+
+    `calls` is a pattern of the shell's `case`.
+    """
     return f"""\
 #!/bin/sh
 case " $* " in

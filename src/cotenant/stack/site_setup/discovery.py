@@ -103,7 +103,10 @@ def discover_by_labels(
     connect: Callable[[Site], Cluster],
     say: Callable[[str], None] = lambda _: None,
 ) -> Keys:
-    """Return the content of a site file that names no node or UUID, and chooses by labels."""
+    """Describe one node that matches `selector`, and return a site file for any such node.
+
+    `selector` is KEY=VALUE,... The file holds those labels in place of a node name and GPU UUIDs.
+    """
     pairs = [each.partition("=") for each in selector.split(",")]
     if not all(key.strip() and equals for key, equals, _ in pairs):
         raise InputError(f"labels are written KEY=VALUE,KEY=VALUE; got {selector!r}")
@@ -163,7 +166,10 @@ def _provisional(keys: Keys) -> Site:
 
 
 def _placement(node: Manifest) -> Keys:
-    """Return the keys that let a pod onto the node: its GPU taints, and its hostname label."""
+    """Return the site's `tolerations` and `node_selector` that let a pod onto this node.
+
+    They tolerate its GPU taints, and give its hostname label if that differs from its name.
+    """
     keys: Keys = {}
     tolerations = [
         {"key": taint["key"], "effect": taint["effect"]}
@@ -209,9 +215,10 @@ def _require_usable(cluster: Cluster, site: Site, node: Manifest) -> None:
 def _find_gpu_access(
     cluster: Cluster, keys: Keys, recognised: NodePlatform, say: Callable[[str], None]
 ) -> tuple[Keys, Inventory]:
-    """Return the least privileged settings that give a pod all GPUs, and one GPU by its UUID.
+    """Try each way of giving a pod GPUs, and return the least privileged one that works.
 
-    The GPUs that the pod saw are returned too.
+    A way works if a trial pod gets all GPUs, and another gets one GPU by its UUID. The result is
+    the site's `gpu_access` and `runtime_class`, and the GPUs that the pod saw.
     """
     failures: list[str] = []
     say("Trying each way in which a pod can get a GPU. The first pod's image may take minutes.")
@@ -262,7 +269,10 @@ def _access_candidates(cluster: Cluster, keys: Keys, recognised: NodePlatform) -
 
 @contextmanager
 def _claim_template(cluster: Cluster, site: Site) -> Iterator[None]:
-    """Create the template that pods need under `dra`, and keep it only if the block succeeds."""
+    """Create the ResourceClaimTemplate that pods need under `gpu_access: dra`, if it is missing.
+
+    It is deleted again if the block fails.
+    """
     if site.gpu_access != "dra" or has_admin_claim_template(cluster, site):
         yield
         return
@@ -307,7 +317,11 @@ def _devices(cluster: Cluster, site: Site, inventory: Inventory) -> list[Keys]:
 
 
 def _mode_options(cluster: Cluster, keys: Keys, node: NodeFacts) -> dict[str, Keys]:
-    """Return the options under which the modes suit the node's stack as it is installed."""
+    """Return the site's `mode_options` that fit the node's present device plugin and MIG strategy.
+
+    With them, `exclusive` names its GPU by UUID if the plugin offers no whole GPUs, and `mig` keeps
+    the node's strategy.
+    """
     options: dict[str, Keys] = {}
     catalogue = Catalogue(site_elsewhere=lambda _: keys)
     given = {"site": _PROVISIONAL, "attach": "plugin", **_SMALLEST_RUN}

@@ -84,7 +84,10 @@ def diagnose_gpus(survey: Survey) -> Iterator[Diagnosis]:
 
 
 def site_meters(site: Site) -> str:
-    """Describe the meters that a power run would read on a site. Only its preflight tries them."""
+    """Return a line that names the power meters that a power run would read on a site.
+
+    It goes by the site's settings. The meters are first tried when such a run starts.
+    """
     power, queries = site.power, site.power.prometheus
     meters = [
         *["NVML"] * (site.device.kind == "gpu"),

@@ -88,7 +88,9 @@ _CACHE_CHECK = "model cache"
 def diagnose_model_cache(
     plans: Iterable[RunPlan], run_trial: Callable[..., list[str]]
 ) -> Iterator[Diagnosis]:
-    """Yield one result for each different user and model among `plans`.
+    """Test with trial pods that the runs in `plans` can use the site's model cache.
+
+    It yields a row of `doctor`'s table for each distinct pair of pod user and model.
 
     `run_trial(pod, program, *arguments)` returns the lines that a Python program prints in a pod.
     """
@@ -112,9 +114,10 @@ def diagnose_model_cache(
 
 
 def try_mode(cluster: Cluster, plan: RunPlan, attempt: AttemptId, idle: Inventory | None) -> str:
-    """Start a mode's first tenant as a trial, and return what it got or raise what went wrong.
+    """Start one tenant of a sharing mode as a trial, and check the GPU share that it gets.
 
-    The pod is the tenant's own, with its image, volumes and share. In place of the engine it runs
+    Return a phrase on what it got, such as its SMs, or raise an error that says what is wrong. The
+    pod is the first tenant's own, with its image, volumes and share. In place of the engine it runs
     the probe that verifies a run, so it loads no model. The caller holds the node's lease.
 
     `idle` is what the driver said of the GPUs before the trial, and None on a site without any.
@@ -177,7 +180,11 @@ def _run_first_tenant(cluster: Cluster, plan: RunPlan, attempt: AttemptId, tenan
 
 
 def _tenant_view(plan: RunPlan, output: str, idle: Inventory) -> TenantView:
-    """Return the trial as a run's checks would see it, with the idle GPUs as the outside view."""
+    """Wrap a trial tenant's probe output in the form that a run's GPU checks take.
+
+    No collector runs during a trial, so `idle`, the GPUs as read before it, stands in for the
+    collector's readings.
+    """
     tenant = plan.tenants[0]
     gpus: list[Manifest] = [
         {"uuid": gpu.uuid, "memory_free_mib": gpu.memory_mib - (gpu.memory_used_mib or 0)}
@@ -215,7 +222,10 @@ class Verdict(NamedTuple):
 
 
 class SiteTrials:
-    """The trial pods on one site's node. Call `check_site` first, which reads the GPUs."""
+    """Runs the trial pods with which `doctor` tests a site's GPUs, network and sharing modes.
+
+    Call `check_site` first, which reads the GPUs.
+    """
 
     def __init__(
         self, cluster: Cluster, site: Site, run_id: UUID, say: Callable[[str], None]
@@ -235,7 +245,11 @@ class SiteTrials:
     def on(
         cls, cluster: Cluster, site: Site, start_pods: bool, say: Callable[[str], None]
     ) -> Iterator[Self]:
-        """Yield the trials while holding the node's lease, so that they never meet a run."""
+        """Yield a `SiteTrials` while holding the node's lease, so that no benchmark runs meanwhile.
+
+        If the node is taken or `start_pods` is false, it starts no pod and reports its checks as
+        not tried.
+        """
         run_id = uuid4()
         trials = cls(cluster, site, run_id, say)
         lease = NodeLease(cluster, site.node, str(run_id), _OWNER)
@@ -255,7 +269,11 @@ class SiteTrials:
             lease.release()
 
     def check_site(self, plan: RunPlan, candidates: Iterable[RunPlan]) -> list[Diagnosis]:
-        """Try the GPUs and the load for `plan`, and the model cache for each of `candidates`."""
+        """Test the site with trial pods, and return rows for `doctor`'s table.
+
+        It tests the GPUs and the load generator's network path for `plan`, and the model cache for
+        each of `candidates`.
+        """
         if self._no_pods:
             return [Diagnosis("load", "warning", f"not tried: {self._no_pods}")]
         self._say(f"Starting trial pods on {self._site.node}. Their images may take minutes.")
@@ -266,7 +284,10 @@ class SiteTrials:
         ]
 
     def mode(self, name: str, plan: RunPlan) -> Verdict:
-        """Return the verdict on a configuration in which preflight has found nothing lacking."""
+        """Decide whether a configuration is ready on the site, with a trial tenant if possible.
+
+        It expects a plan that has already passed the preflight checks.
+        """
         needs_uuids = (
             named_gpus(plan, plan.tenants[0]) or plan.node.plugin in PLUGINS_WITH_BARE_UUIDS
         )
@@ -287,7 +308,7 @@ class SiteTrials:
             return Verdict("not ready", str(error))
 
     def _gpu_gaps(self, plan: RunPlan) -> list[str]:
-        """Return why a run would refuse the driver, or the GPUs' compute or MIG mode."""
+        """Return why a run would refuse the driver's version, or a GPU's compute or MIG mode."""
         if self._inventory is None:
             return []
         node = NodeFacts.read(self._cluster, self._site.node)
@@ -297,7 +318,10 @@ class SiteTrials:
         ]
 
     def _gpus(self) -> Diagnosis:
-        """Read the GPUs with a pod, return their row, and note which trials that rules out."""
+        """Read the node's GPUs with a trial pod, and return the row "GPUs" of `doctor`'s table.
+
+        It also remembers any problem that rules out later trials, such as other pods on the GPUs.
+        """
         site = self._site
         fix = (
             f"the site has gpu_access: {site.gpu_access}; find a way that works with: "
@@ -356,9 +380,10 @@ class SiteTrials:
 
 
 def _why_not_acquired(cluster: Cluster, site: Site, lease: NodeLease) -> str | None:
-    """Take the lease and return None, or return why the node is not free for trials.
+    """Take the node's lease and return None, or return why the node is not free for trial pods.
 
-    A run whose lease has lapsed may still be alive, so only an earlier `doctor`'s is taken over.
+    It takes over an expired lease only from an earlier `doctor`, since a benchmark run whose lease
+    has expired may still be alive.
     """
     holding = lease.holding()
     if holding and holding.owner != _OWNER:
@@ -393,7 +418,10 @@ def diagnose_site(
     start_pods: bool,
     say: Callable[[str], None] = lambda _: None,
 ) -> Iterator[Diagnosis]:
-    """Check a site for the study that `given` describes, and `say` which pods are started.
+    """Yield the rows of `doctor --site`: whether a site can run the study with the params `given`.
+
+    It checks rights, the node, its GPUs and each mode, and lists what the runs would change and
+    pull. `say` is told of each trial pod.
 
     It changes nothing on the node. A mode is ready only if a trial tenant has shown that.
     """
@@ -476,7 +504,7 @@ def _collector(cluster: Cluster, plan: RunPlan) -> Diagnosis:
 
 
 def _modes(verdicts: Mapping[str, Verdict]) -> Iterator[Diagnosis]:
-    """Yield each mode's verdict, and then what the trials of the ready modes showed."""
+    """Yield `doctor`'s rows on whether each mode is ready, and on what the passed trials showed."""
     any_may_run = any(each.state != "not ready" for each in verdicts.values())
     results = {"not tried": "info", "not ready": "warning" if any_may_run else "failed"}
     for name, (state, reason) in verdicts.items():

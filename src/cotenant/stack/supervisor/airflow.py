@@ -96,9 +96,10 @@ _SILENT_TASKS = f"""
 
 
 class AirflowChecks:
-    """Checks Airflow's services through its database and its API server.
+    """Checks the health of Airflow's services through its database and its API server.
 
-    It keeps its connection between checks, since they run on cores that may be measured.
+    It keeps its database connection between checks, to save CPU time on cores that a benchmark may
+    be measuring.
     """
 
     def __init__(
@@ -118,7 +119,7 @@ class AirflowChecks:
             env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"].replace("+psycopg:", ":", 1),
             env["AIRFLOW__CORE__EXECUTION_API_SERVER_URL"],
             env["AIRFLOW__CORE__EXECUTOR"] == "LocalExecutor",
-            # A supervisor asks again and again, and notices no death while it waits.
+            # This is short, since a supervisor cannot notice its service's exit while it waits.
             api_timeout_s=5,
         )
 
@@ -133,9 +134,9 @@ class AirflowChecks:
         return False
 
     def close_dead_jobs(self, service: str) -> None:
-        """Record that the service's earlier processes have ended.
+        """Mark a service's rows in Airflow's `job` table as failed, before the service restarts.
 
-        Its next process then takes over their tasks or triggers as soon as it starts.
+        Its new process then takes over the old ones' tasks or triggers as soon as it starts.
         """
         self._rows(
             "UPDATE job SET state = 'failed', end_date = now() "
@@ -177,7 +178,10 @@ class AirflowChecks:
         return Problem("it has not started yet", START_UP_LIMIT_S)
 
     def _lock_problem(self) -> Problem | None:
-        """Return the oldest transaction that has locked one of Airflow's tables for too long."""
+        """Return a problem that names the oldest transaction that has long locked an Airflow table.
+
+        Return None if there is no such transaction.
+        """
         for pid, client, state, table, age_s in self._rows(_OLDEST_LOCK):
             return Problem(
                 f"the Postgres session {pid} ({client}, {state}) has held a lock on Airflow's "
@@ -186,7 +190,7 @@ class AirflowChecks:
         return None
 
     def _stalled_work(self) -> Problem | None:
-        """Return the first DAG run or task that the scheduler should have moved on by now."""
+        """Return a problem that names a DAG run or task that is stuck in the scheduler, or None."""
         # The scheduler's first heartbeat follows its first loop, in which it takes over orphaned
         # work.
         if not any(
@@ -209,7 +213,10 @@ class AirflowChecks:
         return None
 
     def _lost_task(self) -> Problem | None:
-        """Return a task whose worker has died or never started it. LocalExecutor never notices."""
+        """Return a problem that names a task whose worker has died or never started it, or None.
+
+        Airflow's LocalExecutor does not notice such tasks itself.
+        """
         causes = []
         if self._has_local_workers:
             causes = [
@@ -257,7 +264,7 @@ def _is_alive(pid: int) -> bool:
 
 
 class AirflowService(Service):
-    """One of Airflow's services, on the embedded stack or in Compose."""
+    """Tells a supervisor how to start and check an Airflow service, embedded or in Compose."""
 
     def __init__(self, daemon: Daemon, command: list[str]) -> None:
         super().__init__(daemon, command)

@@ -43,7 +43,10 @@ class _StopSignal(BaseException):
 
 
 def pause_after(deaths_in_a_row: int) -> float:
-    """Return the back-off before the next start in seconds. It doubles with each early death."""
+    """Return the seconds to wait before restarting a service.
+
+    The wait doubles with each crash in a row, up to a limit.
+    """
     return float(min(_FIRST_PAUSE_S * 2 ** min(deaths_in_a_row - 1, 16), _LONGEST_PAUSE_S))
 
 
@@ -136,7 +139,11 @@ class Supervisor:
 
 
 def recover_dead_supervisors(caller: Daemon) -> None:
-    """Restart the home's killed supervisors. Only the first live daemon does so, to avoid races."""
+    """Restart any supervisor of this stack that has been killed.
+
+    Every supervisor calls this, but only the first live one in `stack_daemons` acts, to avoid
+    races.
+    """
     home = caller.folder.parent
     if not (home / "stack.json").exists():
         return

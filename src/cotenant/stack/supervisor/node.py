@@ -28,7 +28,10 @@ class NodeService(Service):
         self._has_been_ready = False
 
     def prepare(self) -> list[str]:
-        """Remove the last boot's cgroups and scratch files, and pass on the API's socket."""
+        """Remove the last boot's cgroups and scratch files, and return the node's boot command.
+
+        The command ends with the descriptor of the host's listening socket for the Kubernetes API.
+        """
         remove_cgroups(self._state)
         shutil.rmtree(self._state.scratch, ignore_errors=True)
         self._has_been_ready = False
@@ -42,7 +45,7 @@ class NodeService(Service):
 
     def problem(self) -> Problem | None:
         with api.admin_client(self._state, self._port()) as client:
-            client.timeout = 3  # The supervisor notices no death while it waits here.
+            client.timeout = 3  # While it waits here, the supervisor cannot see the node exit.
             if api.node_is_ready(client):
                 self._has_been_ready = True
                 return None

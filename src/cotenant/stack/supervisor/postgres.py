@@ -25,7 +25,10 @@ _END_IDLE_BLOCKERS = """
 
 
 class PostgresService(Service):
-    """Postgres, which is healthy while it answers. Its check also ends idle lock holders."""
+    """Tells a supervisor how to start and check Postgres, which is healthy while it answers pings.
+
+    The check also ends sessions whose idle transaction blocks another session.
+    """
 
     def __init__(self, daemon: Daemon, command: list[str]) -> None:
         super().__init__(daemon, command)
@@ -39,7 +42,11 @@ class PostgresService(Service):
         return self.command
 
     def problem(self) -> Problem | None:
-        """Ping the server without logging in. One that is recovering from a crash answers too."""
+        """Return a problem if Postgres does not answer a ping, or else None.
+
+        The ping needs no login, so a server that is recovering from a crash answers too. This also
+        ends idle sessions that block others.
+        """
         [port] = (each.partition("=")[2] for each in self.command if each.startswith("--port="))
         address = f"host=127.0.0.1 port={port} user=postgres connect_timeout=5 sslmode=disable"
         if pq.PGconn.ping(address.encode()) == pq.Ping.NO_RESPONSE:
@@ -67,9 +74,10 @@ class PostgresService(Service):
 def end_idle_blockers(
     admin: psycopg.Connection[Any], idle_s: float = _IDLE_BLOCKER_LIMIT_S
 ) -> list[tuple[int, str]]:
-    """End each session that idles in a transaction while another waits for it, and return those.
+    """End each Postgres session that blocks another and has idled in a transaction for `idle_s`.
 
-    A notebook's forgotten transaction would otherwise hold up a migration or a task for good. One
-    that is in nobody's way stays, since a long export idles between its reads too.
+    Return the PID and role of each. A notebook's forgotten transaction would otherwise hold up a
+    migration or a task for good. One that blocks nobody stays, since a long export idles between
+    its reads too.
     """
     return [(pid, role) for pid, role, _ in admin.execute(_END_IDLE_BLOCKERS, [idle_s])]

@@ -1,4 +1,4 @@
-"""Restart the supervisors of a home that were killed.
+"""Restart those supervisors of the embedded stack that have been killed.
 
 A surviving supervisor runs this as `python -m cotenant.stack.supervisor.recovery HOME`. It is a
 short-lived process of its own, so that the new supervisor is no descendant of another and does not
@@ -33,7 +33,7 @@ def _restart_supervisors(home: Path) -> None:
 
 
 def _environment(name: str) -> dict[str, str]:
-    """Return the environment that `up` gave to this daemon, which is not stored anywhere."""
+    """Rebuild the environment variables that `up` gave to this daemon, which are not stored."""
     if name not in AIRFLOW_DAEMONS:
         return {key: value for key, value in os.environ.items() if not key.startswith("AIRFLOW")}
     state = StackState.load() or StackState()

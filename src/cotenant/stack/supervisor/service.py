@@ -25,7 +25,10 @@ class Problem(NamedTuple):
 
 
 class Service:
-    """A service that needs no preparation, and is healthy for as long as its process lives."""
+    """The base class that tells a supervisor how to start and check a service.
+
+    By default a service needs no preparation, and is healthy for as long as its process lives.
+    """
 
     def __init__(self, daemon: Daemon, command: list[str]) -> None:
         self.daemon, self.command = daemon, command
@@ -44,7 +47,7 @@ class Service:
 
     @staticmethod
     def processes(main: psutil.Process) -> list[psutil.Process]:
-        """Return the processes that make up the service, none of which should stay stopped."""
+        """Return the service's processes, which the supervisor watches for being frozen or busy."""
         return [main, *main.children(recursive=True)]
 
 
