@@ -153,7 +153,7 @@ def redacted(plan: P) -> P:
 
 
 def _credentials(model: BaseModel) -> dict[str, str]:
-    """Return the credentials in a template's variables, arguments and DCGM URL, by placeholder.
+    """Map a placeholder to each credential in a template's variables, arguments and DCGM URL.
 
     A placeholder names only where the value is written, so a renewed token keeps its placeholder.
     """

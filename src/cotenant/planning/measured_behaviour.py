@@ -57,9 +57,9 @@ class _Slowdown(NamedTuple):
 
 
 def _arms_named(judgement: Judgement, name: str) -> list[Arm]:
-    """Return the arms whose mode is `name`, or if there are none, the arms called `name`.
+    """Return a study's configurations by their mode, or else by their own name.
 
-    Only closed-loop arms with equal tenants count, and only their runs that succeeded.
+    Only successful runs with a fixed concurrency and equal tenants count.
     """
     arms = [
         arm
@@ -161,9 +161,9 @@ def _is_whole(arm: Arm) -> bool:
 
 
 def _by_falling_load(judgement: Judgement, arm: Arm, alone: Arm) -> Iterator[_Slowdown]:
-    """Yield a shared arm's slowdown against a lone tenant at each load, the highest first.
+    """Yield a configuration's slowdown against a lone tenant at the same load per tenant.
 
-    Each uses the most reliable kind of throughput that both arms have.
+    The highest load comes first. Each uses the first of `THROUGHPUTS` that both sides have.
     """
     shared, base = judgement.readings.of(arm), judgement.readings.of(alone)
     for load in sorted(alone.loads, reverse=True):

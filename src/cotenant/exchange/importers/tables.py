@@ -194,7 +194,10 @@ def _our_names(columns: Iterable[str], source: str) -> dict[str, str]:
 
 
 def names_in(sheet: Sheet) -> dict[str, str]:
-    """Map cotenant's column names to the table's headings, even those in another unit or none."""
+    """Return the sheet's heading for each of our column names.
+
+    A heading may have another unit than ours, or leave the unit to its cells.
+    """
     columns = [column for column in sheet.columns if column not in sheet.skipped]
     exact = _our_names(columns, sheet.source)
     alike = columns_in_other_units((each for each in columns if not _is_known(each)), _UNITS)

@@ -103,7 +103,10 @@ def clocked_terms(rows: Floats, roles: list[Role]) -> Floats:
 
 
 class ClockAware(Stored):
-    """A weighted sum of the clocks, and of each activity times its clock (see `clocked_terms`)."""
+    """Predicts watts from each clock, and from each activity times its clock.
+
+    The core clock enters squared.
+    """
 
     form: Literal["clock_aware"] = "clock_aware"
     intercept: float

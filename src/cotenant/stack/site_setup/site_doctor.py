@@ -547,7 +547,7 @@ def _changes(
 
 
 def _images(plans: Sequence[RunPlan]) -> list[str]:
-    """Return every container image that these runs would pull."""
+    """Return the images of these runs' collector, load, MPS and tenant pods, but not of probes."""
     objects = [each for plan in plans for each in all_objects(plan, AttemptId(uuid4(), 1))]
     pods = [each for each in objects if each["kind"] == "Pod"]
     return sorted({container["image"] for pod in pods for container in pod["spec"]["containers"]})

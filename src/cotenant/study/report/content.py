@@ -136,7 +136,7 @@ class PointRow(TypedDict):
 
 
 class FaultRow(TypedDict):
-    """The trials of one fault against one kind of victim in one arm, added up over all rounds."""
+    """One fault, victim and configuration over all rounds: summed counts, and the worst results."""
 
     fault: str
     victim: str
