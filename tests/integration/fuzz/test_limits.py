@@ -39,7 +39,7 @@ STATED = """
 common.input_files:MAX_BYTES MAX_VALUES MAX_DEPTH tenants benchmark.plan.build:MAX_TENANTS
 MAX_LOAD_S config.params:MAX_DURATION_S benchmark.plan.schedules:MAX_POINT_REQUESTS
 config.traces:MAX_TRACE_BYTES MAX_TRACE_REQUESTS benchmark.plan.build:MAX_PROMPT_TOKENS
-study.plan.grid:MAX_VALUES MAX_CELLS MAX_ARMS study.plan.build:MAX_RUNS
+study.plan.arms:MAX_VALUES MAX_CELLS MAX_ARMS study.plan.build:MAX_RUNS
 
 exchange.tools.aiperf_export:MAX_RECORDS_BYTES MAX_LINE_BYTES
 exchange.tools.aiperf_summary:MAX_JSON_BYTES exchange.tools.results:MAX_RESULT_BYTES
@@ -58,7 +58,7 @@ planning.sizing.demand:MAX_ROWS planning.sizing.fleet:MAX_GROUPS
 planning.sizing.summary_table:MAX_ROWS
 
 config.params:MAX_PROBES probes.plan:MAX_PODS probes.runner:MAX_STEPS probes.parser:MAX_OUTPUT_BYTES
-probes.readers:MAX_VALUES_PER_SECTION probes.following:MAX_LOG_BYTES probes.parser:MAX_READINGS
+probes.parser:MAX_VALUES_PER_SECTION probes.execution:MAX_LOG_BYTES probes.parser:MAX_READINGS
 cli.probes:MAX_LOG_BYTES
 """
 
