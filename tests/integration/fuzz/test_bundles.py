@@ -25,7 +25,7 @@ EXTREME_VALUES = {
 @pytest.fixture
 def verified(tmp_path):
     """Return a function that applies a change to the bundle, verifies it, and undoes the change."""
-    with tarfile.open(Path(__file__).parents[2] / "unit/exchange/format_1.tar.xz") as packed:
+    with tarfile.open(Path(__file__).parents[2] / "functional/exchange/format_1.tar.xz") as packed:
         packed.extractall(tmp_path, filter="data")
     files = {path: path.read_bytes() for path in sorted(tmp_path.rglob("*")) if path.is_file()}
 

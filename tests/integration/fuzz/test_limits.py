@@ -217,7 +217,7 @@ def write_deep_folders(path):
     ],
 )
 def test_a_bundle_past_a_limit_is_refused(tmp_path, write, cause):
-    with tarfile.open(TESTS / "unit/exchange/format_1.tar.xz") as packed:
+    with tarfile.open(TESTS / "functional/exchange/format_1.tar.xz") as packed:
         packed.extractall(tmp_path, filter="data")
     # Read once before the cap, since Arrow reserves addresses for its threads on its first reading.
     pq.read_table(tmp_path / "tables/points.parquet")

@@ -18,9 +18,9 @@ from cotenant.probes.plan import plan_probes
 from cotenant.probes.pods import PodPlacement, probe_pod
 from cotenant.probes.runner import runner_config
 from cotenant.study.plan.build import plan_study
+from tests.functional.orchestration.test_dags import load_dags
 from tests.support.builders import ATTEMPT
 from tests.support.probe_sites import catalogue_with
-from tests.unit.orchestration.test_dags import load_dags
 
 # A new param goes into one of these, once it is clear that it gives no image, folder, privilege or
 # command. A mode's options are switches and choices of its own file.

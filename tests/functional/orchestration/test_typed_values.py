@@ -12,7 +12,7 @@ from cotenant.config.catalogue import Catalogue
 from cotenant.config.params import RunParams
 from cotenant.orchestration.task_context import given_params
 from cotenant.study.plan.build import plan_study
-from tests.unit.orchestration.test_dags import load_dags
+from tests.functional.orchestration.test_dags import load_dags
 
 BUSY_SUITE = """
 description: Sets all that a suite can, each to something unusual.
