@@ -339,7 +339,7 @@ def _default_plugins() -> dict[str, dict[str, str]]:
 
 
 class Site(Template):
-    """Where jobs run: a cluster connection, a namespace, and one node with its devices."""
+    """Describes where jobs run: a cluster connection, a namespace, and a node with its devices."""
 
     description: str = ""
     kubernetes_conn_id: str = CLUSTER_CONN_ID

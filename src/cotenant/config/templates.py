@@ -240,7 +240,7 @@ class Runtime(Model):
 
 
 class EngineMetrics(Model):
-    """Where a model server reports its KV cache's size and its prefix cache's hits.
+    """Says where a model server reports its KV cache's size and its prefix cache's hits.
 
     Each term is a Prometheus metric, `metric{label}` or a JSON path.
     """

@@ -69,7 +69,7 @@ def status_caveats(
 
 
 class PageContext(NamedTuple):
-    """Where a page is shown, and to whom. The defaults describe an offline file."""
+    """Says where a report's page is served and who views it. The defaults suit a saved file."""
 
     # The path at which the plugin is mounted. Without it, the page has no link to another page.
     base: str | None = None

@@ -46,7 +46,7 @@ _LAUNCHERS = "launchers"
 
 @dataclass(frozen=True)
 class PodSoftware:
-    """Where llama.cpp, AIPerf and the default model are installed, for runs on the local CPU."""
+    """Holds the paths of llama.cpp, AIPerf and the default model, for runs on the local CPU."""
 
     llama_server: Path
     # This Python has AIPerf, and also runs the collector.

@@ -79,7 +79,7 @@ class ContainerView(msgspec.Struct):
 
     @property
     def _listed_instances(self) -> list[tuple[str, str, str]]:
-        """Each MIG instance in `nvidia-smi -L`, as its parent GPU's UUID, profile and own UUID."""
+        """List the MIG instances in `nvidia-smi -L`: each one's GPU UUID, profile and own UUID."""
         parts = _GPU_LINE.split(self.nvidia_smi or "")
         return [
             (gpu, profile, uuid)

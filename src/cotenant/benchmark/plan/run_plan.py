@@ -243,7 +243,7 @@ class RunPlan(Model):
 
     @property
     def fault_cases(self) -> list[FaultCase]:
-        """Each combination of victim kind, fault and trial number that this run will inject.
+        """List this run's fault trials, one for each kind of victim, fault and trial number.
 
         Those whose victims are model servers come first, since the servers are already running.
         """

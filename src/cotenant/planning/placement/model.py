@@ -70,7 +70,7 @@ class Pods:
 
     @property
     def demand_milli(self) -> Ints:
-        """Each pod's total GPU request, in thousandths of a GPU."""
+        """Return each pod's total GPU request, in thousandths of a GPU."""
         return self.gpus * self.gpu_milli
 
     def take(self, rows: Ints) -> Self:

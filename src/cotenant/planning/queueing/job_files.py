@@ -213,7 +213,7 @@ def _count_column(table: Table, name: str) -> str:
 
 
 class _Runtimes(NamedTuple):
-    """Each job's runtime in hours, and whether the job was still running at the export."""
+    """Holds each job's runtime in hours, and whether it was unfinished when the file was made."""
 
     # NaN for a job that never ran.
     hours: Floats

@@ -59,7 +59,7 @@ class Jobs:
 
     @property
     def whole_gpus(self) -> Floats:
-        """Each job's GPUs, rounded up."""
+        """Return the number of GPUs that each job asks for, rounded up to whole GPUs."""
         return np.ceil(self.gpus)
 
     @property

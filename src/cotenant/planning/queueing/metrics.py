@@ -36,7 +36,7 @@ _NAMES = np.array(EVENTS, dtype=object)
 
 
 class JobOutcomes(NamedTuple):
-    """Where and when each job ran and what it cost, as one array for each attribute."""
+    """Holds where and when each simulated job ran and what it cost, in one array per attribute."""
 
     is_local: Flags
     # These describe the run that completed the job, not an earlier cloud trial.

@@ -104,7 +104,7 @@ class TableFit:
 
     @cached_property
     def _tested(self) -> dict[Candidate | None, Evaluation]:
-        """Each trained candidate's predictions and errors on the test table."""
+        """Return each trained power model's predictions and errors on the user's test table."""
         if self.test is None:
             return {}
         return {

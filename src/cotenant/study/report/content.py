@@ -268,7 +268,7 @@ class StudyContent:
 
     @cached_property
     def audit(self) -> list[Row]:
-        """Each audit flag, with the arm, round and load of its point."""
+        """Return a row for each audit flag, with the configuration, round and load flagged."""
         points = {
             point.point_id: {**arm.labels, "round": run.round, "load": point.load}
             for arm in self.judgement.arms
@@ -286,7 +286,7 @@ class StudyContent:
 
     @cached_property
     def evidence(self) -> list[Row]:
-        """Each check that a run's sharing mode was in force, with its verdict."""
+        """Return a row for each check that a run's sharing mode was in force, with its verdict."""
         return rows_of(self.connection, _EVIDENCE, self._run_ids)
 
     @cached_property

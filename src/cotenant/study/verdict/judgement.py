@@ -80,7 +80,7 @@ class Judgement:
 
     @cached_property
     def standings(self) -> list[StandingRow]:
-        """Each arm's row of the ranking, with its caveats and the recommendation's headline."""
+        """Return each configuration's row of the ranking, with its caveats and the headline."""
         headlines = {each.scenario: each.headline for each in self.advice}
         return [
             {
@@ -146,7 +146,7 @@ class Judgement:
 
     @cached_property
     def ranking(self) -> list[RankedArm]:
-        """Each arm's rank and the reason for it, grouped by scenario and with the best first."""
+        """Return each configuration's rank and its reason, by scenario and with the best first."""
         return rank_arms(self.study, self._capacities, self._goal_of, self.readings)
 
     @cached_property
