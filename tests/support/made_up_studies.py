@@ -16,7 +16,9 @@ STEADY, OTHERWISE = (1.0, 1.01, 0.99), (1.0, 0.995, 1.005)
 def point(rate, load=2, ttft_ms=((100,) * 100,), **row):
     """`ttft_ms` holds each tenant's requests; with None, it is a summary."""
     tenants = {
-        f"tenant-{number}": Latencies(np.array(own, float), np.where(np.isinf(own), np.inf, 10.0))
+        f"tenant-{number}": Latencies(
+            np.array(own, float), np.where(np.isinf(own), np.inf, 10.0), np.array(own, float) + 70
+        )
         for number, own in enumerate(ttft_ms or ())
     }
     plain = {"tokens_per_s": rate, "concurrency": load, "verified": True}

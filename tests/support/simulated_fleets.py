@@ -26,7 +26,8 @@ def latencies_ms(noise, rate, slowness):
 def _point(rate, tenants):
     row = {"arrival": "poisson", "window_s": WINDOW_S, "verified": True}
     records = {
-        str(n): Latencies(latencies, np.ones_like(latencies)) for n, latencies in enumerate(tenants)
+        str(n): Latencies(latencies, np.ones_like(latencies), latencies)
+        for n, latencies in enumerate(tenants)
     }
     return PointFacts(uuid4(), rate * TENANTS, row, records)
 

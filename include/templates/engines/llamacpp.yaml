@@ -5,6 +5,7 @@ runtime:
 # The full image, because the server image lacks the python3 that takes a GPU's evidence.
 gpu_image: ghcr.io/ggml-org/llama.cpp:full-cuda-b9879
 device_kinds: [cpu, gpu]
+kinds: [chat, embedding, rerank]
 port: 8000
 prefix_caching: false
 version_args: [--version]

@@ -3,6 +3,7 @@ runtime:
   image: vllm/vllm-openai:v0.31.0
   program: vllm
 device_kinds: [gpu]
+kinds: [chat, embedding, rerank, transcription]
 port: 8000
 prefix_caching: as_suite
 # Not `vllm --version`, which takes long and opens NVML, so that HAMi's library prints lines too.

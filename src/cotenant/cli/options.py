@@ -18,7 +18,7 @@ from cotenant.common.files import write_whole
 from cotenant.common.input_files import parse_mapping, parse_yaml, read_limited, within_limits
 from cotenant.common.text import printable
 from cotenant.common.validation import canonical
-from cotenant.config.params import may_be_one_number
+from cotenant.config.fields import may_be_one_number
 from cotenant.reporting.formats import Format
 from cotenant.stack.progress import say
 

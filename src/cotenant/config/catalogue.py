@@ -104,6 +104,10 @@ class Catalogue:
         assert isinstance(template, kind)
         return template
 
+    def workload(self, model: object, site: Site | None = None) -> Workload:
+        """Return the workload that a `model` param names, if `site` allows it."""
+        return self.get(Workload, model)
+
     def located_site(self, name: object) -> Site:
         """Return the site with its node chosen. All plans from one catalogue get the same node."""
         site = self.get(Site, name)

@@ -3,20 +3,21 @@
 import re
 from typing import Literal, NamedTuple
 
-Arrival = Literal["closed", "poisson", "bursty", "trace"]
+Arrival = Literal["closed", "poisson", "bursty", "trace", "services"]
 
 
 class Level(NamedTuple):
     """One load level to measure: the trial's number, the amount of load and the arrival pattern."""
 
     trial: int
-    # The load on the whole device: requests in flight in a closed loop, else requests per second.
+    # The load on the whole device: requests in flight in a closed loop, and otherwise requests per
+    # second. With the arrival `services`, it is the factor on each service's stated load.
     load: float
     arrival: Arrival = "closed"
 
     @property
     def concurrency(self) -> int | None:
-        """The requests in flight on the device, or None for an open loop."""
+        """The requests in flight on the device, or None unless all tenants share a closed loop."""
         return int(self.load) if self.arrival == "closed" else None
 
     @property
@@ -33,6 +34,7 @@ def level_of(phase: str) -> Level | None:
         "poisson": "poisson",
         "bursty": "bursty",
         "trace": "trace",
+        "services": "services",
     }
     found = re.fullmatch(rf"trial(\d+)_({'|'.join(units)})(\d+(\.\d+)?)", phase)
     return Level(int(found[1]), float(found[3]), units[found[2]]) if found else None

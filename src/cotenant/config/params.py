@@ -6,17 +6,39 @@ descriptions of the fields also draw Airflow's trigger form.
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter
 
-from cotenant.common.errors import InputError
-from cotenant.common.validation import Model, canonical, match_name
+from cotenant.common.validation import Model, canonical
+from cotenant.config.datasets import Dataset
 from cotenant.config.faults import FAULTS, VICTIM_KINDS, Fault, VictimKind
+from cotenant.config.fields import (
+    LISTED,
+    NUMBER,
+    WHOLE,
+    Amount,
+    Burstiness,
+    InputTokens,
+    OutputTokens,
+    Rate,
+    as_list,
+    as_names,
+    each_once,
+)
 from cotenant.config.identity import IDEAL_MODE
 from cotenant.config.levels import Arrival
+from cotenant.config.services import (
+    REQUEST_SETTINGS,
+    AudioS,
+    Inputs,
+    ModelName,
+    Service,
+    Services,
+    Slo,
+)
 
 # This accepts the simulators' pseudo-mode `ideal` in any letter case.
 MODE_OR_IDEAL = AfterValidator(lambda name: IDEAL_MODE if canonical(name) == IDEAL_MODE else name)
@@ -26,7 +48,6 @@ _ISOLATION_WORDS = {"true": "crashes", "yes": "crashes", "required": "crashes"}
 _ISOLATION_WORDS |= {"false": "none", "no": "none", "": "none"}
 
 EQUAL_SPLIT: Literal["equal"] = "equal"
-MIN_RATE, MAX_RATE = 0.001, 1024
 DEFAULT_BURSTINESS = 0.25
 
 ArrivalName = Annotated[Arrival, BeforeValidator(canonical)]
@@ -38,9 +59,15 @@ TraceName = Annotated[
 EQUAL_SHARES: Literal["equal"] = "equal"
 MAX_DURATION_S = 3600
 GPU_ONLY_PARAMS = frozenset({"gpus", "execution", "memory_use"})
+PROBE_PARAMS = frozenset({"probes", "probe_options"})
+_SERVICE_PARAMS = ("services", "load_factors", "inputs", "audio_s", "dataset", "prefix_caching")
 # A user's mode may predate these params and have an option of the same name, which then takes the
 # param's place.
-PROBE_PARAMS = frozenset({"probes", "probe_options"})
+LATER_PARAMS = frozenset({*PROBE_PARAMS, *_SERVICE_PARAMS, "slo_latency_ms"})
+# These describe the one model and load of a run, and give way to those of each listed service.
+SINGLE_LOAD_PARAMS = frozenset(
+    {"model", "models", "rates", "burstiness", "trace", "trace_max_tokens", "load_split"}
+)
 MAX_PROBES = 32
 
 Name = Annotated[str, Field(min_length=1, max_length=50)]
@@ -64,92 +91,14 @@ _Filters = Annotated[
 ]
 
 
-def _refuse_boolean_as_int(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError(f"expected a whole number, got {value}")
-    return value
-
-
-def may_be_one_number(text: str) -> bool:
-    """Tell whether a comma in the text could be a thousands separator or a decimal mark."""
-    return bool(re.search(r"\d,(\d{3}(?![\d.])|0\d)", text))
-
-
-def as_list(value: object) -> object:
-    """Return a list for input such as `4` or `2, 4`. Any other value is left to pydantic."""
-    if isinstance(value, str):
-        if may_be_one_number(value):
-            raise ValueError(
-                f"{value!r:.80} may be one number or several; put a space after a list's commas"
-            )
-        return [part for part in re.split(r"[,;\s]+", value) if part]
-    return [value] if isinstance(value, int | float) else value
-
-
-def as_names(kind: str, valid: Sequence[str], value: object) -> object:
-    """Return the names from `valid` that input such as `oom, trap`, `all` or `none` stands for."""
-    listed = [] if value is None else as_list(value)
-    if not isinstance(listed, list) or len(listed) > 100:
-        return listed
-    words = [canonical(each) for each in listed]
-    if words in (["all"], ["none"]):
-        return list(valid) if words == ["all"] else []
-    try:
-        return [match_name(kind, each, valid) for each in listed]
-    except InputError as error:
-        raise ValueError(str(error)) from None
-
-
-def each_once(values: list[Any]) -> list[Any]:
-    """Return the list, or raise `ValueError` if a value is in it twice."""
-    for value in values:
-        if values.count(value) > 1:
-            raise ValueError(f"{value} is listed twice")
-    return values
-
-
-# This refuses true and false, which pydantic would read as 1 and 0.
-WHOLE = BeforeValidator(_refuse_boolean_as_int)
-# These make a field a list that can be typed as text, and has no value twice.
-LISTED = (BeforeValidator(as_list), AfterValidator(each_once))
-
-
 def _isolation(value: object) -> str:
     return _ISOLATION_WORDS.get(canonical(value), canonical(value))
 
 
-def _zero_if_absent(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError(f"expected a number, got {value}")
-    return 0 if value is None or value == "" else value
-
-
-# 0 stands for none, since the trigger form handles a field that can be null badly.
-_Amount = Annotated[float, Field(ge=0, le=1e7), BeforeValidator(_zero_if_absent)]
-
-
-class Goal(Model):
+class Goal(Slo):
     """The SLO, the price of a device, and the isolation by which results are judged."""
 
-    slo_ttft_ms: _Amount = Field(
-        default=0,
-        title="SLO: time to first token, ms",
-        description="The longest that a request may wait for its first token. 0 sets no limit.",
-    )
-    slo_itl_ms: _Amount = Field(
-        default=0,
-        title="SLO: inter-token latency, ms",
-        description="The longest mean time between a request's tokens. 0 sets no limit.",
-    )
-    slo_percentile: float = Field(
-        default=99,
-        ge=50,
-        le=100,
-        title="SLO: percentile",
-        description="The part of every tenant's requests, in percent, that must be within both "
-        "limits. A failed request is not.",
-    )
-    price_per_hour: _Amount = Field(
+    price_per_hour: Amount = Field(
         default=0,
         title="Price of a device per hour",
         description="In any currency; costs come out in the same. 0 leaves them out.",
@@ -161,21 +110,9 @@ class Goal(Model):
         "slowdowns (and crashes). Only fault trials can show it.",
     )
 
-    @property
-    def has_slo(self) -> bool:
-        return bool(self.slo_ttft_ms or self.slo_itl_ms)
-
-    @classmethod
-    def from_settings(cls, settings: Mapping[str, Any], source: str = "bad goal") -> Self:
-        """Return the goal that is stated in `settings`, ignoring every other key."""
-        return cls.parse({k: v for k, v in settings.items() if k in cls.model_fields}, source)
-
 
 _ConcurrencyLevel = Annotated[int, Field(ge=1, le=4096), WHOLE]
 Concurrency = Annotated[list[_ConcurrencyLevel], Field(min_length=1, max_length=32), *LISTED]
-InputTokens = Annotated[int, Field(ge=1, le=1_000_000), WHOLE]
-# With fewer tokens a reply often holds no text, which AIPerf counts as an error.
-OutputTokens = Annotated[int, Field(ge=4, le=100_000), WHOLE]
 Trials = Annotated[int, Field(ge=1, le=20), WHOLE]
 DurationS = Annotated[int, Field(ge=2, le=MAX_DURATION_S), WHOLE]
 
@@ -197,12 +134,6 @@ ProbeNames = Annotated[
 ]
 
 
-def _refuse_boolean(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError(f"expected a number, got {value}")
-    return value
-
-
 def _as_rates(value: object) -> object:
     if isinstance(value, str) and re.search(r"(?<![\d.,])\d+,\d+(?![\d.,])", value):
         raise ValueError(
@@ -219,8 +150,7 @@ def _as_search(value: object) -> str:
     return "none" if value in (None, False, "") else canonical(value)
 
 
-_NUMBER = BeforeValidator(_refuse_boolean)
-_WEIGHTS = TypeAdapter(list[Annotated[float, Field(ge=1e-6, le=1e6), _NUMBER]])
+_WEIGHTS = TypeAdapter(list[Annotated[float, Field(ge=1e-6, le=1e6), NUMBER]])
 
 
 def _parse_split(value: object) -> Literal["equal"] | list[float]:
@@ -240,17 +170,12 @@ def _parse_split(value: object) -> Literal["equal"] | list[float]:
     return weights
 
 
-# A rate is rounded, so that it can be read back exactly from the name of its phase.
-_Rate = Annotated[
-    float, Field(ge=MIN_RATE, le=MAX_RATE), _NUMBER, AfterValidator(lambda rate: round(rate, 6))
-]
 Rates = Annotated[
-    list[_Rate], Field(max_length=32), BeforeValidator(_as_rates), AfterValidator(each_once)
+    list[Rate], Field(max_length=32), BeforeValidator(_as_rates), AfterValidator(each_once)
 ]
-Burstiness = Annotated[float, Field(ge=0.01, le=1), _NUMBER]
 LoadSplit = Annotated[Any, PlainValidator(_parse_split)]
 Models = Annotated[
-    list[Annotated[str, Field(min_length=1, max_length=50)]],
+    list[ModelName],
     Field(max_length=32),
     BeforeValidator(_as_names),
 ]
@@ -264,7 +189,7 @@ class LoadParams(Model):
         default="closed",
         title="Arrival",
         description="closed keeps a number of requests in flight. poisson, bursty and trace send "
-        "on a schedule, however many are waiting.",
+        "on a schedule, however many are waiting. With services, each has a load of its own.",
     )
     rates: Rates = Field(
         default=[],
@@ -337,7 +262,22 @@ class _DeploymentParams(Model):
     """The params that say what is deployed, how long it is loaded, and which faults follow."""
 
     site: Name = Field(title="Site", description="Where to run: a cluster, a node and its device.")
-    model: Name = Field(title="Model", description="The workload that every tenant serves.")
+    model: ModelName = Field(
+        title="Model",
+        description="What every tenant serves: a workload's name, a hub id or a folder.",
+    )
+    services: Services = Field(
+        default=[],
+        title="Services",
+        description="Unlike models that share the device, in place of Model. Each has its own "
+        'load and SLO, such as [{"model": "Qwen/Qwen3-4B", "rate": 2, "slo_ttft_ms": 500}].',
+    )
+    load_factors: Rates = Field(
+        default=[],
+        title="Load factors",
+        description="Multiples of the services' stated loads, such as 0.5, 1, 2; each gives one "
+        "point per trial. For a search, the one factor at which it starts.",
+    )
     engine: Name = Field(title="Engine", description="The model server.")
     tenants: Annotated[int, Field(ge=1, le=32), WHOLE] = Field(
         title="Tenants", description="How many model servers share the device."
@@ -368,6 +308,27 @@ class _DeploymentParams(Model):
     )
     output_tokens: OutputTokens = Field(
         title="Output tokens", description="Length that every reply is forced to have."
+    )
+    inputs: Inputs | None = Field(
+        default=None,
+        title="Inputs per request",
+        description="Texts in an embedding request, or passages in a reranking request.",
+    )
+    audio_s: AudioS | None = Field(
+        default=None,
+        title="Seconds of audio",
+        description="Length of the recording in a transcription request.",
+    )
+    dataset: Dataset = Field(
+        default="",
+        title="Dataset",
+        description="A file of prompts in a templates folder's datasets/, or a distribution of "
+        "lengths.",
+    )
+    prefix_caching: bool | None = Field(
+        default=None,
+        title="Prefix caching",
+        description="Whether a chat server reuses the work on a prompt's beginning.",
     )
     seed: Annotated[int, Field(ge=0, le=2**31 - 1), WHOLE] = Field(
         title="Seed",
@@ -431,14 +392,38 @@ class RunParams(Goal, LoadParams, _DeploymentParams):
         weights = [1] * self.tenants if self.load_split == EQUAL_SPLIT else self.load_split
         return [weight / sum(weights) for weight in weights]
 
-    def for_kind(self, device_kind: str) -> dict[str, Any]:
-        """Return the params as a dict, leaving out the GPU-only ones on a CPU.
+    @property
+    def tenant_services(self) -> list[Service]:
+        """The listed service of each of a device's tenants. It is empty without `services`."""
+        return [service for service in self.services for _ in range(service.count)]
 
-        The probe params and `trace_max_tokens` are left out too if they are unset.
+    @property
+    def has_slo(self) -> bool:
+        """Whether any tenant has an SLO."""
+        return any(slo.limits_ms for slo in [each.slo for each in self.services] or [self])
+
+    @property
+    def loads(self) -> Sequence[float]:
+        """The listed load levels: requests in flight, request rates, or load factors."""
+        if self.services:
+            return self.load_factors or [1.0]
+        return self.concurrency if self.arrival == "closed" else self.rates
+
+    def for_kind(self, device_kind: str) -> dict[str, Any]:
+        """Return the params that have a meaning in this run, as a dict.
+
+        The GPU-only ones are left out on a CPU, the optional ones if they are unset, and with
+        `services` those that each service states for itself.
         """
         unused = set() if device_kind == "gpu" else set(GPU_ONLY_PARAMS)
-        unused |= {name for name in (*PROBE_PARAMS, "trace_max_tokens") if not getattr(self, name)}
-        return self.model_dump(mode="json", exclude=unused)
+        optional = {*LATER_PARAMS, "trace_max_tokens"} - {"prefix_caching"}
+        unused |= {name for name in optional if not getattr(self, name)}
+        if not self.services:
+            return self.model_dump(mode="json", exclude=unused, exclude_none=True)
+        unused |= {*SINGLE_LOAD_PARAMS, *REQUEST_SETTINGS, "engine"}
+        if not any(service.rate for service in self.services):
+            unused.add("concurrency")
+        return self.model_dump(mode="json", exclude=unused, exclude_none=True)
 
 
 def is_param(key: str, value: object) -> bool:

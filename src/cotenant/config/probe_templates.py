@@ -20,7 +20,7 @@ from pydantic import (
 
 from cotenant.common.errors import InputError
 from cotenant.common.validation import Model, canonical, match_keys, match_name
-from cotenant.config.params import as_list, each_once
+from cotenant.config.fields import as_list, each_once
 from cotenant.config.templates import Template
 
 Scalar = StrictBool | StrictInt | StrictFloat | str

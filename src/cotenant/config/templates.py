@@ -6,19 +6,17 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from cotenant.common.validation import Model, match_name
+from cotenant.config.fields import Burstiness, InputTokens, OutputTokens
 from cotenant.config.params import (
-    PROBE_PARAMS,
+    LATER_PARAMS,
     ArrivalName,
-    Burstiness,
     Concurrency,
     DurationS,
     Execution,
     Faults,
     Gpus,
-    InputTokens,
     LoadSplit,
     Models,
-    OutputTokens,
     Rates,
     RunParams,
     Search,
@@ -26,6 +24,7 @@ from cotenant.config.params import (
     TraceName,
     Trials,
 )
+from cotenant.config.services import Kind
 
 CpuCheck = Literal["running", "alone", "cores", "own_cores", "cpu_limit", "memory_limit"]
 GpuCheck = Literal[
@@ -223,7 +222,7 @@ class Mode(Template):
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         taken = {*RunParams.model_fields, *StudyParams.model_fields, "mode", "name"}
-        if clashes := sorted(taken & set(self.options) - PROBE_PARAMS):
+        if clashes := sorted(taken & set(self.options) - LATER_PARAMS):
             raise ValueError(f"options: {', '.join(clashes)} is the name of a common param")
         if self.device_kind == "cpu" and not self.evidence:
             raise ValueError("evidence: a CPU mode needs at least one check")
@@ -267,6 +266,8 @@ class Engine(Template):
     runtime: Runtime
     gpu_image: str | None = None
     device_kinds: list[DeviceKind]
+    # The kinds of model that it can serve.
+    kinds: tuple[Kind, ...] = ("chat",)
     port: int = Field(ge=1, le=65535)
     installed: list[Patch] = Field(default_factory=list)
     requires: list[Requirement] = Field(default_factory=list)
@@ -323,10 +324,14 @@ class Volume(Model):
 class Workload(Template):
     """A model with its engine, its settings, its memory needs and its request lengths."""
 
+    # A workload that is made from a hub id or a folder has that as its name.
+    name: str = Field(pattern=r"^[^,\x00-\x1f]+$", max_length=300)
+    kind: Kind = "chat"
     model: Location
     revision: str | None = Field(default=None, pattern=r"^[\w./-]+$")
     tokenizer: Location | None = None
-    engine: str
+    # By default, the usual engine for its kind on the site's device.
+    engine: str | None = None
     image: str | None = None
     args: list[str] = Field(default_factory=list)
     env: dict[str, str] = Field(default_factory=dict)

@@ -57,10 +57,18 @@ _IF_EMPTY = {
     "load_split": "the suite's, or else equal",
     "gpus": "the suite's, or else 1",
 }
+_PLAINLY_TYPED = {
+    "services": ["array", "string"],
+    "dataset": ["string", "object"],
+    "inputs": ["integer"],
+    "audio_s": ["number"],
+    "prefix_caching": ["string", "boolean"],
+}
 # The sections of the form. The other fields stay on top, always in view.
 _SECTIONS: dict[str, Iterable[str]] = {
     "SLO, price and isolation": Goal.model_fields,
     "Load": ["concurrency", "duration_s", "trials", "input_tokens", "output_tokens", "seed"],
+    "Requests": ["dataset", "prefix_caching", "inputs", "audio_s", "load_factors"],
     "Faults": ["faults", "victims", "fault_trials"],
     "Probes beside the tenants": ["probes", "probe_options"],
     "GPU": sorted(GPU_ONLY_PARAMS),
@@ -226,6 +234,11 @@ def _run_fields(catalogue: Catalogue, device_kind: DeviceKind | None) -> dict[st
     fields["trace"] |= {"type": ["string", "null"], "examples": catalogue.trace_names()}
     # This is no multi-select, since that could not name one model twice.
     fields["models"]["type"] = ["array", "string", "null"]
+    fields["load_factors"]["type"] = fields["rates"]["type"]
+    # The plan checks these, and its messages name the cause.
+    for name, types in _PLAINLY_TYPED.items():
+        texts = {key: fields[name][key] for key in ("title", "description", "default")}
+        fields[name] = texts | {"type": types}
     fields = {
         name: _left_empty(field, _IF_EMPTY.get(name) or _shown(field["default"]))
         for name, field in fields.items()

@@ -16,8 +16,8 @@ from cotenant.common.errors import InputError
 from cotenant.common.paths import bundled_dir, home_dir, resolve_folder
 from cotenant.common.validation import Model, match_keys
 from cotenant.config.catalogue import extra_template_folders
+from cotenant.config.fields import WHOLE
 from cotenant.config.identity import BURST_DAG_ID, PLACEMENT_DAG_ID
-from cotenant.config.params import WHOLE
 from cotenant.planning.placement.options import PlaceOptions
 from cotenant.planning.queueing.options import BurstOptions
 

@@ -12,7 +12,7 @@ from uuid import UUID
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from cotenant.common.validation import Model, canonical
-from cotenant.config.params import WHOLE, as_list, as_names, each_once
+from cotenant.config.fields import WHOLE, as_list, as_names, each_once
 from cotenant.config.templates import DeviceKind
 
 EnergySource = Literal["nvml", "rapl", "prometheus"]

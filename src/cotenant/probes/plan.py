@@ -14,8 +14,9 @@ from cotenant.common.errors import CotenantError, InputError
 from cotenant.common.paths import command_name
 from cotenant.common.validation import Model, match_keys, match_name
 from cotenant.config.catalogue import Catalogue, default_site
+from cotenant.config.fields import WHOLE
 from cotenant.config.job_plans import JobPlan
-from cotenant.config.params import WHOLE, Name, ProbeNames, ProbeOptions
+from cotenant.config.params import Name, ProbeNames, ProbeOptions
 from cotenant.config.probe_templates import Probe, Shape
 from cotenant.config.site import Labels, refuse
 from cotenant.probes.planned_probe import Addon, PlannedProbe, chosen_probes, one_of, plan_probe

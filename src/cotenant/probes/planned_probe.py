@@ -14,7 +14,8 @@ from pydantic import BeforeValidator, Field, model_validator
 from cotenant.common.errors import InputError
 from cotenant.common.validation import Model, match_keys, match_name
 from cotenant.config.catalogue import Catalogue
-from cotenant.config.params import LISTED, Name, ProbeNames, RunParams
+from cotenant.config.fields import LISTED
+from cotenant.config.params import Name, ProbeNames, RunParams
 from cotenant.config.probe_templates import Probe, Shape
 from cotenant.config.site import RuntimeOverride, Site, refuse
 from cotenant.config.templates import Volume

@@ -68,6 +68,8 @@ def _metric_columns() -> list[Column[Any]]:
         *(Column(name, Double) for name in ("goodput_tokens_per_s", "slo_attainment_pct")),
         *(Column(f"{kind}_tokens", BigInteger) for kind in ("input", "output", "cached")),
         *(Column(name, Double) for name in (*rates, *latencies)),
+        *(Column(f"{unit}_per_s", Double) for unit in ("requests", "inputs", "steps")),
+        Column("real_time_factor", Double),
     ]
 
 
@@ -165,7 +167,7 @@ points = Table(
     _required("device", Text),
     _required("trial", Integer),
     _required("arrival", Text, server_default="closed"),
-    # Requests in flight in a closed loop, and otherwise requests per second.
+    # Requests in flight in a closed loop, a factor for `services`, and else requests per second.
     _required("load", Double),
     Column("concurrency", Integer),
     # A later attempt measured this level again. The row stays, but no view shows it.
@@ -218,6 +220,8 @@ tenant_points = Table(
     *(Column(name, Integer) for name in ("gpu_memory_seen_mib", "sms")),
     Column("kv_cache_tokens", BigInteger),
     *(Column(f"prefix_cache_{kind}_tokens", BigInteger) for kind in ("hit", "query")),
+    *(Column(name, Text) for name in ("service", "kind")),
+    *(Column(f"slo_{name}", Double) for name in ("ttft_ms", "itl_ms", "latency_ms", "percentile")),
 )
 
 # The two large tables have no foreign keys, whose checks would run for every copied row.

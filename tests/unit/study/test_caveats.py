@@ -66,7 +66,9 @@ def test_failed_requests_of_a_summary_are_misses():
 @pytest.mark.parametrize("limit", ["slo_ttft_ms", "slo_itl_ms"])
 def test_a_latency_that_was_not_measured_decides_nothing(limit):
     unknown = np.full(100, np.nan)
-    measured = replace(point(10, output_tokens=800), latencies={"t": Latencies(unknown, unknown)})
+    measured = replace(
+        point(10, output_tokens=800), latencies={"t": Latencies(unknown, unknown, unknown)}
+    )
     assert judged(run("a", measured), **{limit: 500}).standings[0]["standing"] == "not_ranked"
 
 

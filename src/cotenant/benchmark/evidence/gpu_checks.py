@@ -270,7 +270,7 @@ def _same_gpu(view: TenantView) -> _Judged:
     def role(each: Tenant) -> tuple[object, ...]:
         loads = [plan.concurrency_of(each, level) for level in plan.levels]
         part = plan.params.load_parts[each.index]
-        return each.share, plan.workload_of(each.name).name, part, *loads
+        return each.share, plan.service_at(each.index).name, part, *loads
 
     # Tenants of the same share, model and load can stand in for one another.
     together = [each.tenant for each in view.observed.views if each.uuid == view.uuid]

@@ -7,6 +7,7 @@ the load agent's summary, for one tenant and one phase.
 import codecs
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -21,7 +22,9 @@ from cotenant.benchmark.metrics.records import (
     Spool,
     SpooledRequests,
     TenantLoad,
+    Work,
 )
+from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.common.errors import InputError
 from cotenant.common.strict_json import decode_json
 
@@ -199,8 +202,19 @@ class Sample(msgspec.Struct):
     details: dict[str, Any] | None = None
 
 
+def parse_loads(files: Mapping[str, bytes | Path], plan: RunPlan) -> list[TenantLoad]:
+    """Parse the files of one load level or warm-up for each of a run's tenants."""
+    loads = []
+    for tenant in plan.tenants:
+        service, kind = plan.service_at(tenant.index), plan.workload_of(tenant.name).kind
+        name = service.name if plan.params.services else None
+        load = parse_phase(files, tenant.name, service.output_tokens)
+        loads.append(replace(load, work=Work(kind, name, service.inputs, service.audio_s)))
+    return loads
+
+
 def parse_phase(
-    files: Mapping[str, bytes | Path], tenant: str, asked_output_tokens: int
+    files: Mapping[str, bytes | Path], tenant: str, asked_output_tokens: int | None
 ) -> TenantLoad:
     """Parse one tenant's requests and summary from the files of one load level or warm-up.
 
@@ -219,7 +233,8 @@ def parse_phase(
         requests = parse_records(records.splitlines(), records_name)
     summary = summary.read_bytes() if isinstance(summary, Path) else summary
     phase = _decode(summary, Phase, summary_name, 1)
-    times_ns = (phase.start_ns, phase.end_ns, *(phase.due_ns or ()))
+    times_ns = [phase.start_ns, phase.end_ns, *(phase.due_ns or ())]
+    times_ns += [time_ns for time_ns, _ in phase.progress or ()]
     if not all(0 < each <= _LAST_NS for each in times_ns) or not (
         0 <= (phase.duration_s or 0) <= _MAX_PHASE_S and 0 <= (phase.sent or 0) < 2**31
     ):

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from cotenant.benchmark.metrics import request_metrics, validity
 from cotenant.benchmark.metrics.records import TenantLoad
-from cotenant.benchmark.metrics.request_metrics import point_metrics
+from cotenant.benchmark.metrics.request_metrics import point_metrics, slo_met, work_rates
 from cotenant.benchmark.metrics.validity import GENERATOR_FLAGS, flag_point, flag_unequal_caches
 from cotenant.benchmark.plan.run_plan import RunPlan, Tenant
 from cotenant.config.levels import Level
-from cotenant.config.params import Goal
+from cotenant.config.services import Slo
 
 Row = dict[str, Any]
 
@@ -27,26 +27,27 @@ def point_values(
     level: Level | None = None,
     plan: RunPlan | None = None,
     *,
-    goal: Goal | None = None,
+    goal: Slo | None = None,
     kv_cache_tokens: Mapping[str, int | None] | None = None,
 ) -> PointValues:
     """Compute the metrics and validity flags of one load level, as rows for the warehouse.
 
     `loads` holds the request records of one device's tenants. Without a plan, the tenants are
-    assumed to have had equal loads. `goal` holds the SLO, and defaults to the plan's.
+    assumed to have had equal loads, and `goal` holds the SLO of them all.
     """
-    goal = goal or (plan.params if plan else Goal())
+    slos = {load.tenant: goal or Slo() for load in loads}
     figures = point_metrics(loads)
     window, flags = figures.window, flag_point(loads, figures)
     planned: dict[str, Row] = {load.tenant: {} for load in loads}
     if plan and level:
         on_device = [each for each in plan.tenants if each.name in planned]
         planned |= {each.name: _planned(plan, each, level) for each in on_device}
+        slos |= {each.name: plan.service_at(each.index).slo for each in on_device}
         cache_groups = {each.name: _cache_group(plan, each) for each in on_device}
         sizes = {name: (kv_cache_tokens or {}).get(name) for name in cache_groups}
         flags |= flag_unequal_caches(sizes, cache_groups)
 
-    slo_metrics = [request_metrics.tenant_slo_metrics(load, window, goal) for load in loads]
+    slo_metrics = [request_metrics.tenant_slo_metrics(x, window, slos[x.tenant]) for x in loads]
     weights = [_load_weight(load, planned[load.tenant]) for load in loads]
     busy_pct, lag_ms = validity.busy_pct(loads), validity.send_lag_p99_ms(loads)
     if validity.has_report(loads):
@@ -58,8 +59,8 @@ def point_values(
     point = {
         **(level._asdict() | {"concurrency": level.concurrency} if level else {}),
         **asdict(figures.device),
-        **request_metrics.device_slo_metrics(slo_metrics)._asdict(),
-        "slo_met": None if generator_lagged else request_metrics.slo_met(slo_metrics, goal),
+        **request_metrics.device_slo_metrics(slo_metrics, [*slos.values()])._asdict(),
+        "slo_met": None if generator_lagged else slo_met(slo_metrics, [*slos.values()]),
         "fairness": request_metrics.fairness(loads, window, weights),
         "overlap_pct": request_metrics.overlap_pct(loads),
         "generator_busy_pct": busy_pct,
@@ -75,15 +76,23 @@ def point_values(
         name: {"tenant": name} | planned[name] | asdict(metrics) | slo._asdict()
         for (name, metrics), slo in zip(figures.tenants.items(), slo_metrics, strict=True)
     }
+    if plan:
+        point |= work_rates(loads, window)._asdict()
+        for load in loads:
+            tenants[load.tenant] |= work_rates([load], window)._asdict()
     return PointValues(point, tenants)
 
 
 def _planned(plan: RunPlan, tenant: Tenant, level: Level) -> Row:
     """Return the columns of `tenant_points` that say what the plan gave a tenant."""
-    grant = tenant.grant
+    grant, service = tenant.grant, plan.service_at(tenant.index)
+    slo = service.slo
     return {
         "share": tenant.share,
-        "model": plan.workload_of(tenant.name).name,
+        "service": service.name,
+        "kind": service.kind,
+        "model": service.model,
+        **{name: (value or None) if slo.has_slo else None for name, value in slo},
         "concurrency": plan.concurrency_of(tenant, level),
         "request_rate_per_s": plan.rate_of(tenant, level),
         "granted_cores": grant.cores or None,
@@ -110,4 +119,4 @@ def _cache_group(plan: RunPlan, tenant: Tenant) -> tuple[object, ...]:
     """Return a key that is equal for tenants whose KV caches should be the same size."""
     serving = tenant.serving
     sized = serving and (serving.max_sequences, serving.kv_cache_tokens)
-    return tenant.share, plan.workload_of(tenant.name).name, sized
+    return tenant.share, plan.service_at(tenant.index).name, sized

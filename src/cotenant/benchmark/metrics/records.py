@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cotenant.common.errors import NoRoomError
+from cotenant.config.services import Kind
 
 NS_PER_MS = 1_000_000
 NS_PER_S = 1_000_000_000
@@ -111,11 +112,24 @@ class Phase:
     asked_tokens: list[int] | None = None
     # None for imported records, and for those that version 0.1 measured.
     generator: GeneratorReport | None = None
+    # A batch job's reports around the phase, in order: the time, and its steps done by then.
+    progress: list[tuple[int, float]] | None = None
 
     @property
     def is_open(self) -> bool:
         """Whether the phase was an open loop, which sends on a schedule whatever the replies do."""
         return self.due_ns is not None
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a tenant was asked to do: its kind of model, and the size of each request."""
+
+    kind: Kind = "chat"
+    # The service's name, in a run whose services each have a load of their own.
+    service: str | None = None
+    inputs: int | None = None
+    audio_s: float | None = None
 
 
 @dataclass(frozen=True)
@@ -127,6 +141,12 @@ class TenantLoad:
     requests: Sequence[Request]
     # The length that every reply should have, where one was asked for.
     asked_output_tokens: int | None = None
+    work: Work = Work()
+
+    @property
+    def is_batch(self) -> bool:
+        """Whether the tenant is a batch job, which has reports of progress and no requests."""
+        return self.work.kind == "batch"
 
     @cached_property
     def measured(self) -> "RequestTable":

@@ -2,7 +2,7 @@
 
 `tokens_per_s` is the output tokens that arrived in the common window, divided by the window's
 length. The common window is the time during which every tenant was under load. A metric that is
-unknown is None.
+unknown, or that does not apply to a kind of tenant, is None. So is any that would mix two kinds.
 """
 
 from collections.abc import Iterable, Sequence
@@ -22,7 +22,7 @@ from cotenant.benchmark.metrics.records import (
     ms_to_ns,
     sum_in_order,
 )
-from cotenant.config.params import Goal
+from cotenant.config.services import Slo
 
 Number = int | float | None
 
@@ -56,21 +56,21 @@ class RequestMetrics:
     each one.
     """
 
-    requests: int
-    failed_requests: int
-    input_tokens: Number
-    output_tokens: Number
-    cached_tokens: Number
-    window_tokens: Number
-    tokens_per_s: Number
-    tokens_per_s_summed: Number
-    tokens_per_s_span: Number
-    ttft_p50_ms: Number
-    ttft_p99_ms: Number
-    itl_p50_ms: Number
-    itl_p99_ms: Number
-    latency_p50_ms: Number
-    latency_p99_ms: Number
+    requests: int | None = None
+    failed_requests: int | None = None
+    input_tokens: Number = None
+    output_tokens: Number = None
+    cached_tokens: Number = None
+    window_tokens: Number = None
+    tokens_per_s: Number = None
+    tokens_per_s_summed: Number = None
+    tokens_per_s_span: Number = None
+    ttft_p50_ms: Number = None
+    ttft_p99_ms: Number = None
+    itl_p50_ms: Number = None
+    itl_p99_ms: Number = None
+    latency_p50_ms: Number = None
+    latency_p99_ms: Number = None
 
 
 @dataclass(frozen=True)
@@ -89,22 +89,84 @@ def point_metrics(loads: Sequence[TenantLoad]) -> PointMetrics:
     """Compute one load level's throughput and latency, for the device and for each tenant."""
     window = common_window(loads)
     in_window = [tokens_in(window, load) if window else None for load in loads]
-    counted = _sum_if_known(in_window)
-    starts_ns = [sending.start_ns for load in loads if (sending := sending_window(load))]
+    served = [load for load in loads if not load.is_batch]
+    starts_ns = [sending.start_ns for load in served if (sending := sending_window(load))]
+    errors_pct = [edge_error_pct(window, group) for group in by_service(served)] if window else []
     return PointMetrics(
         window=window,
-        device=_pooled_metrics(loads, window, counted),
+        device=_pooled_metrics(loads, window, _sum_if_known(in_window)),
         tenants={
             load.tenant: _pooled_metrics([load], window, tokens)
             for load, tokens in zip(loads, in_window, strict=True)
         },
         start_spread_ms=(max(starts_ns) - min(starts_ns)) / 1e6
-        if len(starts_ns) == len(loads)
+        if served and len(starts_ns) == len(served)
         else None,
-        edge_error_pct=(
-            edge_error_pct(window, loads, counted) if window and counted is not None else None
-        ),
+        edge_error_pct=max((e for e in errors_pct if e is not None), key=abs, default=None),
     )
+
+
+def by_service(loads: Sequence[TenantLoad]) -> list[list[TenantLoad]]:
+    """Group tenants by service. Tenants that divide one load among them form a single group."""
+    names = dict.fromkeys(load.work.service for load in loads)
+    return [[load for load in loads if load.work.service == name] for name in names]
+
+
+class WorkRates(NamedTuple):
+    """The rates that do not count tokens, as columns of `points` and `tenant_points`."""
+
+    requests_per_s: Number = None
+    inputs_per_s: Number = None
+    real_time_factor: Number = None
+    steps_per_s: Number = None
+
+
+def work_rates(loads: Sequence[TenantLoad], window: Window | None) -> WorkRates:
+    """Return how much work some tenants of one kind finished in the window, for each second.
+
+    The real-time factor is the requests' latency divided by the length of their audio.
+    """
+    if window is None or _kind_of(loads) is None:
+        return WorkRates()
+    if loads[0].is_batch:
+        # The steps of two different jobs are not the same amount of work.
+        steps = [steps_in(window, load) for load in loads] if len(by_service(loads)) == 1 else []
+        return WorkRates(steps_per_s=_rate(_sum_if_known(steps), window.start_ns, window.end_ns))
+    if not any(load.successes for load in loads):
+        return WorkRates()
+    finished = [_finished_in(window, load) / window.length_s for load in loads]
+    inputs = [
+        n and n * rate for n, rate in zip((x.work.inputs for x in loads), finished, strict=True)
+    ]
+    audio_s = sum((load.work.audio_s or 0) * len(load.successes) for load in loads)
+    busy_s = float(_pooled([load.successes for load in loads], "latency_ms").sum()) / 1000
+    real_time_factor = busy_s / audio_s if audio_s and not np.isnan(busy_s) else None
+    return WorkRates(sum(finished), _sum_if_known(inputs), real_time_factor)
+
+
+def steps_in(window: Window, load: TenantLoad) -> float | None:
+    """Return the steps that a batch job did in the window, interpolating between its reports.
+
+    It is None unless the job had reported before the window began.
+    """
+    reports = load.phase.progress or []
+    if not reports or reports[0][0] > window.start_ns:
+        return None
+    times_ns = [time_ns - window.start_ns for time_ns, _ in reports]
+    edges_ns = [0, window.end_ns - window.start_ns]
+    first, last = np.interp(edges_ns, times_ns, [steps for _, steps in reports])
+    return float(last - first)
+
+
+def _finished_in(window: Window, load: TenantLoad) -> int:
+    """Count a tenant's successful requests whose reply was complete inside the window."""
+    return int(window.contains_each(load.successes.last_token_ns).sum())
+
+
+def _kind_of(loads: Sequence[TenantLoad]) -> str | None:
+    """Return the kind that all these tenants have, or None if they differ."""
+    kinds = {load.work.kind for load in loads}
+    return kinds.pop() if len(kinds) == 1 else None
 
 
 def sending_window(load: TenantLoad) -> Window | None:
@@ -112,9 +174,11 @@ def sending_window(load: TenantLoad) -> Window | None:
 
     The window does not reach the last response, because the load drops while requests drain. An
     open loop's window starts with its phase, however late its first request is due. A closed loop
-    without any request has no window.
+    without any request has no window. A batch job's is the time for which it was watched.
     """
     phase = load.phase
+    if load.is_batch:
+        return Window(phase.start_ns, phase.end_ns) if phase.start_ns < phase.end_ns else None
     if phase.is_open and phase.duration_s is not None:
         planned_end_ns = phase.start_ns + round(phase.duration_s * NS_PER_S)
         return Window(
@@ -142,11 +206,11 @@ def common_window(loads: Sequence[TenantLoad]) -> Window | None:
 def tokens_in(window: Window, load: TenantLoad) -> float | None:
     """Count the output tokens of a tenant's successful requests that arrived inside the window.
 
-    Returns None if a successful request has no token count.
+    Returns None if the tenant is no chat model, or if a successful request has no token count.
     """
     requests = load.successes
     tokens = requests.output_tokens
-    if np.isnan(tokens).any():
+    if load.work.kind != "chat" or np.isnan(tokens).any():
         return None
     ttft_ms, last_ns = requests.ttft_ms, requests.last_token_ns
     until_ms = ttft_ms + requests.streaming_ms
@@ -164,15 +228,24 @@ def tokens_in(window: Window, load: TenantLoad) -> float | None:
     return sum_in_order(counted)
 
 
-def edge_error_pct(window: Window, loads: Sequence[TenantLoad], counted: float) -> float | None:
-    """Estimate by how many percent the window's edges distort the `counted` output tokens.
+def edge_error_pct(window: Window, loads: Sequence[TenantLoad]) -> float | None:
+    """Estimate by how many percent the window's edges distort the throughput of one service.
 
     A request yields no token during its prefill, so one that an edge cuts counts for too little or
     too much. The count is compared with one that spreads each request's tokens evenly over its
     duration. An open loop starts idle, so there it is compared with all of its requests' tokens.
+    For the kinds that generate no tokens, each request counts as one.
     """
+    is_chat = _kind_of(loads) == "chat"
+    count = tokens_in if is_chat else _finished_in
+    if (counted := _sum_if_known([count(window, load) for load in loads])) is None:
+        return None
+
+    def amounts(requests: RequestTable) -> Column:
+        return requests.output_tokens if is_chat else np.ones(len(requests))
+
     if all(load.phase.is_open for load in loads):
-        total = sum(float(np.nansum(load.successes.output_tokens)) for load in loads)
+        total = sum(float(amounts(load.successes).sum()) for load in loads)
         return 100 * (counted / total - 1) if total else None
     parts = []
     for requests in (load.successes for load in loads):
@@ -180,7 +253,7 @@ def edge_error_pct(window: Window, loads: Sequence[TenantLoad], counted: float) 
         end_ns = np.maximum(requests.last_token_ns, start_ns + 1)
         edges = window.start_ns, window.end_ns
         inside_ns = end_ns.clip(*edges) - start_ns.clip(*edges)
-        parts.append(np.nan_to_num(requests.output_tokens) * inside_ns / (end_ns - start_ns))
+        parts.append(amounts(requests) * inside_ns / (end_ns - start_ns))
     steady = sum_in_order(np.concatenate(parts))
     return 100 * (counted / steady - 1) if steady else None
 
@@ -208,6 +281,18 @@ def _pooled_metrics(
 ) -> RequestMetrics:
     tables = [load.successes for load in loads]
     requests = sum(map(len, tables))
+    failed = sum(len(load.measured) for load in loads) - requests
+    if (kind := _kind_of(loads)) in (None, "batch"):
+        return RequestMetrics() if kind else RequestMetrics(requests, failed)
+    if kind != "chat":
+        latencies_ms = _pooled(tables, "latency_ms")
+        return RequestMetrics(
+            requests,
+            failed,
+            input_tokens=_sum_tokens(_pooled(tables, "input_tokens")),
+            latency_p50_ms=percentile(latencies_ms, 50),
+            latency_p99_ms=percentile(latencies_ms, 99),
+        )
     # Without any successful request, the rate is unknown and not 0.
     has_rate = window is not None and bool(requests)
     percentiles: dict[str, Number] = {}
@@ -216,7 +301,7 @@ def _pooled_metrics(
         percentiles |= {f"{name}_p{rank}_ms": percentile(values, rank) for rank in (50, 99)}
     return RequestMetrics(
         requests=requests,
-        failed_requests=sum(len(load.measured) for load in loads) - requests,
+        failed_requests=failed,
         input_tokens=_sum_tokens(_pooled(tables, "input_tokens")),
         output_tokens=_sum_tokens(_pooled(tables, "output_tokens")),
         cached_tokens=_sum_tokens(_pooled(tables, "cached_tokens")),
@@ -271,26 +356,28 @@ class SloMetrics(NamedTuple):
     slo_attainment_pct: float | None = None
 
 
-def within_limits(ttft_ms: Column, itl_ms: Column, goal: Goal) -> Column:
-    """Return a mask of the requests that are within both latency limits of the SLO.
+def within_limits(ttft_ms: Column, itl_ms: Column, latency_ms: Column, slo: Slo) -> Column:
+    """Return a mask of the requests that are within every latency limit of the SLO.
 
     Pass an infinite TTFT for a failed request, which misses. Pass an ITL of NaN for a reply without
     a gap between tokens, which meets the ITL limit.
     """
     good: Column = ~np.isinf(ttft_ms)
-    if goal.slo_ttft_ms:
-        good &= ttft_ms <= goal.slo_ttft_ms
-    if goal.slo_itl_ms:
-        good &= ~(itl_ms > goal.slo_itl_ms)
+    if slo.slo_ttft_ms:
+        good &= ttft_ms <= slo.slo_ttft_ms
+    if slo.slo_itl_ms:
+        good &= ~(itl_ms > slo.slo_itl_ms)
+    if slo.slo_latency_ms:
+        good &= latency_ms <= slo.slo_latency_ms
     return good
 
 
-def tenant_slo_metrics(load: TenantLoad, window: Window | None, goal: Goal) -> SloMetrics:
+def tenant_slo_metrics(load: TenantLoad, window: Window | None, slo: Slo) -> SloMetrics:
     """Return a tenant's goodput and SLO attainment. Both are None without an SLO.
 
     A request that failed, left no record or was never sent counts as a miss.
     """
-    if not goal.has_slo or (is_within := _are_within(load.successes, goal)) is None:
+    if not slo.has_slo or (is_within := _are_within(load.successes, slo)) is None:
         return SloMetrics()
     good = load.successes.take(is_within)
     return SloMetrics(
@@ -299,19 +386,27 @@ def tenant_slo_metrics(load: TenantLoad, window: Window | None, goal: Goal) -> S
     )
 
 
-def device_slo_metrics(tenants: Sequence[SloMetrics]) -> SloMetrics:
-    """Return the sum of the tenants' goodput, and the worst tenant's attainment."""
+def device_slo_metrics(tenants: Sequence[SloMetrics], slos: Sequence[Slo]) -> SloMetrics:
+    """Return the sum of the tenants' goodput, and the worst attainment of those with an SLO."""
     rates = _all_known([each.goodput_tokens_per_s for each in tenants])
-    attained = _all_known([each.slo_attainment_pct for each in tenants])
+    pairs = zip(tenants, slos, strict=True)
+    attained = _all_known([each.slo_attainment_pct for each, slo in pairs if slo.has_slo])
     return SloMetrics(sum(rates) if rates else None, min(attained, default=None))
 
 
-def slo_met(tenants: Sequence[SloMetrics], goal: Goal) -> bool | None:
-    """Tell whether every tenant met the SLO. Return None if none missed it but one is unknown."""
-    known = [each.slo_attainment_pct for each in tenants if each.slo_attainment_pct is not None]
-    if any(attained < goal.slo_percentile - _ROUNDING for attained in known):
+def slo_met(tenants: Sequence[SloMetrics], slos: Sequence[Slo]) -> bool | None:
+    """Tell whether each tenant that has an SLO met it.
+
+    Return None if no tenant has one, or if none missed it but one's result is unknown.
+    """
+    met = [
+        None if attained is None else attained >= slo.slo_percentile - _ROUNDING
+        for (_, attained), slo in zip(tenants, slos, strict=True)
+        if slo.has_slo
+    ]
+    if False in met:
         return False
-    return True if len(known) == len(tenants) else None
+    return True if met and None not in met else None
 
 
 def fairness(
@@ -319,9 +414,13 @@ def fairness(
 ) -> float | None:
     """Return Jain's fairness index of the tenants' tokens per second, relative to their loads.
 
-    Each rate is divided by its weight, which is the load that the tenant was offered.
+    Each rate is divided by its weight, which is the load that the tenant was offered. The other
+    kinds count requests. Different services have no index, since their requests differ.
     """
-    rates = _all_known([_tokens_per_s(load, window) for load in loads])
+    if window is None or len(by_service(loads)) > 1:
+        return None
+    count = tokens_in if _kind_of(loads) == "chat" else _finished_in
+    rates = [each / window.length_s for each in _all_known([count(window, x) for x in loads])]
     served = [rate / weight for rate, weight in zip(rates, weights, strict=False) if weight]
     if len(served) < 2 or not any(served):
         return None
@@ -334,7 +433,9 @@ def overlap_pct(loads: Sequence[TenantLoad]) -> float | None:
     The duration runs from the first tenant's start to the last tenant's finish.
     """
     starts, finishes = [], []
-    for load in loads:
+    if not (served := [load for load in loads if not load.is_batch]):
+        return None
+    for load in served:
         if (sending := sending_window(load)) is None:
             return None
         # A tenant of an open loop is under load also while it waits for its next request.
@@ -345,14 +446,14 @@ def overlap_pct(loads: Sequence[TenantLoad]) -> float | None:
     return 100 * max(0, min(finishes) - max(starts)) / span_ns if span_ns else None
 
 
-def _are_within(requests: RequestTable, goal: Goal) -> Column | None:
+def _are_within(requests: RequestTable, slo: Slo) -> Column | None:
     """Return a mask of the requests within the SLO, or None if a needed latency is unknown."""
     # A reply of one token has no gap that could be too long.
     itl_ms = np.where(requests.output_tokens <= 1, 0, requests.itl_ms)
-    for values, limit in ((requests.ttft_ms, goal.slo_ttft_ms), (itl_ms, goal.slo_itl_ms)):
-        if limit and np.isnan(values).any():
-            return None
-    return within_limits(requests.ttft_ms, itl_ms, goal)
+    latencies = {"ttft": requests.ttft_ms, "itl": itl_ms, "latency": requests.latency_ms}
+    if any(np.isnan(latencies[name]).any() for name in slo.limits_ms):
+        return None
+    return within_limits(requests.ttft_ms, itl_ms, requests.latency_ms, slo)
 
 
 def _tokens_per_s(load: TenantLoad, window: Window | None) -> float | None:

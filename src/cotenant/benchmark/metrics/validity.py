@@ -21,6 +21,8 @@ from cotenant.benchmark.metrics.records import NO_TIME, NS_PER_MS, NS_PER_S, Col
 from cotenant.benchmark.metrics.request_metrics import (
     PointMetrics,
     Window,
+    by_service,
+    edge_error_pct,
     percentile,
     sending_window,
 )
@@ -54,6 +56,7 @@ MIN_OUTPUT_FRACTION = 0.98
 MAX_OUTPUT_FRACTION = 1.25
 MIN_OVERLAP = 0.8
 MAX_EDGE_ERROR_PCT = 25
+MIN_PROGRESS_REPORTS = 3
 MIN_KV_CACHE_RATIO = 0.9
 # An overloaded server causes these flags. In an open loop they are a result, and fail no run.
 OVERLOAD_FLAGS = frozenset({"errors", "short_window"})
@@ -95,13 +98,19 @@ class GeneratorReadings(NamedTuple):
 
 def has_report(loads: Sequence[TenantLoad]) -> bool:
     """Tell whether the load generator reported on itself for every tenant."""
-    return bool(loads) and all(load.phase.generator for load in loads)
+    return bool(served := _served(loads)) and all(load.phase.generator for load in served)
+
+
+def _served(loads: Sequence[TenantLoad]) -> list[TenantLoad]:
+    """Return the tenants that take requests, which are all but the batch jobs."""
+    return [load for load in loads if not load.is_batch]
 
 
 def generator_readings(loads: Sequence[TenantLoad]) -> GeneratorReadings:
     """Summarise the load generator's reports for a point. Without them, every field is None."""
     if not has_report(loads):
         return GeneratorReadings()
+    loads = _served(loads)
     windows = [(load, window) for load in loads if (window := _time_of_sending(load))]
     return GeneratorReadings(
         sum(mean_in_flight(*each) for each in windows),
@@ -121,14 +130,15 @@ def mean_in_flight(load: TenantLoad, window: Window) -> float:
 
 def _why_not_reached(loads: Sequence[TenantLoad]) -> str | None:
     """Describe each tenant that got less load than was asked for, or return None."""
-    found = [(load.tenant, _shortfall(load)) for load in loads if not load.phase.cancelled]
+    found = [(_label(load), _shortfall(load)) for load in loads if not load.phase.cancelled]
     return "; ".join(f"{tenant}: {why}" for tenant, why in found if why) or None
 
 
 def _why_delayed(loads: Sequence[TenantLoad]) -> str | None:
     """Describe how delays in the load generator may have distorted latencies, or return None."""
-    reasons = [f"{load.tenant}: {why}" for load in loads if (why := next(_delays([load]), None))]
-    return "; ".join(reasons) or next(_delays(loads), None)
+    reasons = [f"{_label(load)}: {why}" for load in loads if (why := next(_delays([load]), None))]
+    pooled = (why for group in by_service(loads) for why in _delays(group))
+    return "; ".join(reasons) or next(pooled, None)
 
 
 def _generator_remedy(loads: Sequence[TenantLoad]) -> str:
@@ -210,13 +220,15 @@ def _delays(loads: Sequence[TenantLoad]) -> Iterator[str]:
     """
     if client_failure := _client_failure(loads):
         yield f"requests failed in the load generator itself ({client_failure})"
-    ttft_ms, itl_ms = _of_successes(loads, "ttft_ms"), _of_successes(loads, "itl_ms")
+    first = _first_answer(loads[0])
+    label = "TTFT" if first == "ttft_ms" else "latency"
+    ttft_ms, itl_ms = _of_successes(loads, first), _of_successes(loads, "itl_ms")
     error_ms = np.nan_to_num(_reported(loads, "ttft_error_ms"))
     gaps = np.maximum(_of_successes(loads, "output_tokens") - 1, 1)
     waits_ms = _reported(loads, "run_queue_wait_ms")
     for rank in _PERCENTILES:
         for name, recorded, other, allowance in (
-            ("TTFT", ttft_ms, ttft_ms - error_ms, TTFT_ERROR),
+            (label, ttft_ms, ttft_ms - error_ms, TTFT_ERROR),
             ("ITL", itl_ms, itl_ms + error_ms / gaps, ITL_ERROR),
         ):
             low, high = sorted(percentile(each, rank) or 0 for each in (recorded, other))
@@ -228,17 +240,22 @@ def _delays(loads: Sequence[TenantLoad]) -> Iterator[str]:
         wait_ms, latency_ms = (percentile(each, rank) or 0 for each in (waits_ms, ttft_ms))
         if RUN_QUEUE_WAIT[rank].is_exceeded(wait_ms, latency_ms):
             yield (
-                f"the load generator waited {wait_ms:.1f} ms for a CPU at p{rank}, against a TTFT "
-                f"of {latency_ms:.1f} ms"
+                f"the load generator waited {wait_ms:.1f} ms for a CPU at p{rank}, against a "
+                f"{label} of {latency_ms:.1f} ms"
             )
     # A closed loop's late requests show in the concurrency that it reached.
     if all(load.phase.is_open for load in loads):
         lag_ms, latency_ms = send_lag_p99_ms(loads) or 0, _first_answer_p99_ms(loads)
         if SEND_LAG.is_exceeded(lag_ms, latency_ms):
             yield (
-                f"the load generator sent requests {lag_ms:.1f} ms late at p99, against a TTFT of "
-                f"{latency_ms:.1f} ms"
+                f"the load generator sent requests {lag_ms:.1f} ms late at p99, against a {label} "
+                f"of {latency_ms:.1f} ms"
             )
+
+
+def _first_answer(load: TenantLoad) -> str:
+    """Return the latency that ends with a reply's first bytes. Only chat replies are streamed."""
+    return "ttft_ms" if load.work.kind == "chat" else "latency_ms"
 
 
 def _client_failure(loads: Sequence[TenantLoad]) -> str | None:
@@ -261,11 +278,11 @@ def _first_answer_p99_ms(loads: Sequence[TenantLoad]) -> float:
 
     This includes the timeouts of an overloaded server.
     """
-    tables = [load.measured for load in loads]
-    times_ms = [
-        np.where(np.isnan(each.ttft_ms), (each.end_ns - each.start_ns) / NS_PER_MS, each.ttft_ms)
-        for each in tables
-    ]
+    times_ms = []
+    for load in loads:
+        first_ms = getattr(requests := load.measured, _first_answer(load))
+        whole_ms = (requests.end_ns - requests.start_ns) / NS_PER_MS
+        times_ms.append(np.where(np.isnan(first_ms), whole_ms, first_ms))
     return percentile(np.concatenate(times_ms), 99) or 0
 
 
@@ -363,19 +380,42 @@ def flag_point(loads: Sequence[TenantLoad], figures: PointMetrics) -> dict[str, 
     """
     reasons: dict[str, list[str]] = {}
     for load in loads:
-        for flag, reason in (*_record_flags(load), *_window_flags(load, figures.window)):
-            reasons.setdefault(flag, []).append(f"{load.tenant}: {reason}")
-    if abs(error_pct := figures.edge_error_pct or 0) > MAX_EDGE_ERROR_PCT:
-        is_open = loads[0].phase.is_open
-        reasons.setdefault("short_window", []).append(
-            f"{-error_pct:.0f}% of the tokens came after the window: the device is overloaded, "
-            "or the window too short"
-            if is_open
-            else f"requests cut by the window's edges move tokens_per_s by {error_pct:+.0f}%; "
-            "measure for longer"
-        )
+        found = [*_record_flags(load), *_window_flags(load, figures.window)]
+        for flag, reason in _progress_flags(load, figures.window) if load.is_batch else found:
+            reasons.setdefault(flag, []).append(f"{_label(load)}: {reason}")
+    for group in by_service(_served(loads)):
+        if figures.window and (why := _why_cut_by_edges(group, figures.window)):
+            reasons.setdefault("short_window", []).append(why)
     flags = {flag: "; ".join(found) for flag, found in reasons.items()}
-    return dict(sorted((flags | _generator_flags(loads)).items()))
+    return dict(sorted((flags | _generator_flags(_served(loads))).items()))
+
+
+def _label(load: TenantLoad) -> str:
+    """Return how a flag's reason names a tenant: with its service, if the run lists services."""
+    return f"{load.work.service} ({load.tenant})" if load.work.service else load.tenant
+
+
+def _why_cut_by_edges(loads: Sequence[TenantLoad], window: Window) -> str | None:
+    """Describe how the window's edges distort one service's throughput, or return None."""
+    if abs(error_pct := edge_error_pct(window, loads) or 0) <= MAX_EDGE_ERROR_PCT:
+        return None
+    work = loads[0].work
+    unit, whose = "tokens" if work.kind == "chat" else "requests", work.service
+    if loads[0].phase.is_open:
+        reason = f"{-error_pct:.0f}% of the {unit} came after the window: the device is overloaded"
+        reason += ", or the window too short"
+    else:
+        reason = f"requests cut by the window's edges move {unit}_per_s by {error_pct:+.0f}%"
+        reason += "; measure for longer"
+    return f"{whose}: {reason}" if whose else reason
+
+
+def _progress_flags(load: TenantLoad, window: Window | None) -> Iterator[tuple[str, str]]:
+    """Yield a flag and a reason if a batch job reported too seldom for its rate to be known."""
+    times_ns = [time_ns for time_ns, _ in load.phase.progress or ()]
+    if window and (count := sum(map(window.contains, times_ns))) < MIN_PROGRESS_REPORTS:
+        reason = f"it reported its progress {count} times in the window of {window.length_s:.1f} s"
+        yield "short_window", f"{reason}; measure for longer, or have it report more often"
 
 
 def flag_unequal_caches(
@@ -427,6 +467,8 @@ def _record_flags(load: TenantLoad) -> Iterator[tuple[str, str]]:
         yield "incomplete", f"{load.phase.sent} requests were sent, but {recorded} recorded"
     elif load.offered > recorded and not load.phase.generator:
         yield "incomplete", f"{load.offered} requests were due, but {recorded} sent"
+    if load.work.kind != "chat":
+        return
     counted = successes.take(~np.isnan(successes.output_tokens))
     if len(counted) < len(successes):
         yield "incomplete", f"{len(successes) - len(counted)} replies have no token count"

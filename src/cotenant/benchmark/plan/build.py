@@ -5,7 +5,7 @@ from typing import Any
 
 from cotenant.benchmark.plan.rate_search import usable_rates
 from cotenant.benchmark.plan.run_plan import RunPlan
-from cotenant.benchmark.plan.schedules import MAX_POINT_REQUESTS, request_counts
+from cotenant.benchmark.plan.schedules import MAX_POINT_REQUESTS, scheduled_counts
 from cotenant.benchmark.plan.serving import (
     CHAT_TEMPLATE_TOKENS,
     block_tokens,
@@ -51,7 +51,6 @@ def plan_run(catalogue: Catalogue, mode_name: str, given: Mapping[str, Any]) -> 
     mode = catalogue.get(Mode, mode_name)
     common, options = split_options(mode, given)
     params = with_canonical_probes(catalogue, resolve_params(catalogue, mode, common))
-    engine, workload = catalogue.get(Engine, params.engine), catalogue.get(Workload, params.model)
     if params.site == EMBEDDED_SITE and mode.device_kind == "gpu":
         raise InputError(
             f"{mode.name} needs a site with a GPU, and the embedded one has no GPU device. "
@@ -62,10 +61,19 @@ def plan_run(catalogue: Catalogue, mode_name: str, given: Mapping[str, Any]) -> 
             f"The embedded site does not exist yet. Start it with: {command_name()} up"
         )
     suite, site = catalogue.get(Suite, params.suite), catalogue.located_site(params.site)
-    workloads = [catalogue.get(Workload, name) for name in params.models]
+    services = params.tenant_services
+    engines = [catalogue.get(Engine, each.engine) for each in services]
+    workloads = [catalogue.workload(name, site) for name in params.models] or [
+        catalogue.workload(each.model, site).model_copy(update={"kind": each.kind})
+        for each in services
+    ]
+    engine = catalogue.get(Engine, params.engine)
+    workload = workloads[0] if workloads else catalogue.workload(params.model, site)
     watchers = plan_watchers(catalogue, site, params)
     probes = (each.probe for each in watchers)
-    fingerprints = catalogue.fingerprints(mode, engine, workload, *workloads, suite, site, *probes)
+    fingerprints = catalogue.fingerprints(
+        mode, engine, *engines, workload, *workloads, suite, site, *probes
+    )
     if trace := _trace_facts(catalogue, params, engine, suite, workloads or [workload]):
         fingerprints[f"templates/{trace.file_name}"] = trace.sha256
     plan = RunPlan(
@@ -78,6 +86,7 @@ def plan_run(catalogue: Catalogue, mode_name: str, given: Mapping[str, Any]) -> 
         site=site,
         fingerprints=fingerprints,
         workloads=workloads,
+        engines=engines,
         trace=trace,
         watchers=watchers,
         tenants=[],
@@ -101,8 +110,12 @@ def site_gap(site: Site, mode: Mode) -> str | None:
 def _check_fit(plan: RunPlan) -> None:
     """Refuse a run whose tenants, models or requests are too large for its site or suite."""
     params, site = plan.params, plan.site
-    if site.device.kind not in plan.engine.device_kinds:
-        raise InputError(f"engine: {plan.engine.name} does not run on a {site.device.kind.upper()}")
+    engines = {each.engine.name: each.engine for each in plan.by_workload}
+    for name, engine in engines.items():
+        if site.device.kind not in engine.device_kinds:
+            raise InputError(f"engine: {name} does not run on a {site.device.kind.upper()}")
+        if engine.operator and len(engines) > 1:
+            raise InputError(f"engine: {name} is run by an operator, and must serve all tenants")
     if params.gpus > len(site.devices):
         raise InputError(f"gpus: {params.gpus}, but the site {site.name} has {len(site.devices)}")
     if (servers := params.gpus * params.tenants) > _MAX_TENANTS:
@@ -115,27 +128,35 @@ def _check_fit(plan: RunPlan) -> None:
             f"tenants: {terms} MiB of weights is {sum(sizes)} MiB, but the device has "
             f"{site.device.memory_mib} MiB"
         )
-    limited: list[Workload | Suite] = [*workloads, plan.suite]
-    for each in limited:
-        if (
-            each.context_tokens
-            and (tokens := request_tokens(params, plan.trace)) > each.context_tokens
-        ):
-            raise InputError(
-                f"input_tokens and output_tokens, with {CHAT_TEMPLATE_TOKENS} for the chat "
-                f"template, add up to {tokens}, but {each.name} takes at most {each.context_tokens}"
-            )
+    for index in range(len(plan.workloads) or 1):
+        _check_context(plan.for_tenant_at(index))
     volumes = [volume for each in workloads for volume in each.volumes]
     for volume in volumes:
         if any(other.path == volume.path and other != volume for other in volumes):
             raise InputError(f"models: their workloads mount different volumes at {volume.path}")
 
 
+def _check_context(plan: RunPlan) -> None:
+    """Refuse requests that are longer than one tenant's model, or for chat the suite, allows."""
+    kind = plan.workload.kind
+    tokens = request_tokens(plan.params, plan.workload, plan.trace)
+    what = "input_tokens, with what the server adds, come"
+    limited: list[Workload | Suite] = [plan.workload]
+    if kind == "chat":
+        what = f"input_tokens and output_tokens, with {CHAT_TEMPLATE_TOKENS} for the chat template,"
+        what, limited = f"{what} add up", [plan.workload, plan.suite]
+    for each in limited:
+        if each.context_tokens and tokens > each.context_tokens:
+            raise InputError(
+                f"{what} to {tokens}, but {each.name} takes at most {each.context_tokens}"
+            )
+
+
 def _check_load(plan: RunPlan) -> None:
     """Refuse a load that is too long or too large, or that leaves a tenant without requests."""
     params = plan.params
+    levels = {"closed": "concurrency", "services": "load_factors"}.get(params.arrival, "rates")
     if plan.load_s > MAX_LOAD_S:
-        levels = "concurrency" if params.arrival == "closed" else "rates"
         raise InputError(
             f"{levels} x trials x duration_s is {plan.load_s} s of load; "
             f"the limit is {MAX_LOAD_S} s"
@@ -149,19 +170,24 @@ def _check_load(plan: RunPlan) -> None:
         raise InputError(f"trace: {plan.trace.name} has too few requests to give each tenant one")
     if plan.is_search:
         if not params.has_slo:
-            raise InputError("search: it needs an SLO; set slo_ttft_ms, slo_itl_ms or both")
+            raise InputError(
+                "search: it needs an SLO; set slo_ttft_ms, slo_itl_ms or slo_latency_ms"
+            )
         usable_rates(params)
         return
-    for rate in params.rates:
-        counts = request_counts(params, rate)
-        if not all(counts):
+    for load in params.loads if params.arrival != "closed" else ():
+        counts = scheduled_counts(params, load)
+        if (idle := next((index for index in counts if not counts[index]), None)) is not None:
+            key, rate, tenant = "rates", load, f"tenant-{idle + 1}"
+            if (service := plan.service_at(idle)).rate:
+                key, rate, tenant = "rate", service.rate * load, service.name
             raise InputError(
-                f"rates: {rate:g} a second for {params.duration_s} s leaves tenant-"
-                f"{counts.index(0) + 1} without a request; raise it or duration_s"
+                f"{key}: {rate:g} a second for {params.duration_s} s leaves {tenant} without a "
+                "request; raise it or duration_s"
             )
-        if sum(counts) > MAX_POINT_REQUESTS:
+        if (total := sum(counts.values())) > MAX_POINT_REQUESTS:
             raise InputError(
-                f"rates x duration_s is {sum(counts)} requests in one point; the limit is "
+                f"rates x duration_s is {total} requests in one point; the limit is "
                 f"{MAX_POINT_REQUESTS}"
             )
 
@@ -249,12 +275,11 @@ def _require_within_context(
 def _with_loaded_sizes(plan: RunPlan) -> RunPlan:
     """Return the plan with weight and KV cache sizes adjusted for dtype flags and GGUF files."""
 
-    def loaded(workload: Workload) -> Workload:
-        workload = with_number_types(workload, plan.engine, plan.site.env)
-        files = plan.model_copy(update={"workload": workload}).files
-        if workload.gguf_weights_mib and is_gguf(files.model):
+    def loaded(own: RunPlan) -> Workload:
+        workload = with_number_types(own.workload, own.engine, plan.site.env)
+        if workload.gguf_weights_mib and is_gguf(own.files.model):
             return workload.model_copy(update={"weights_mib": workload.gguf_weights_mib})
         return workload
 
-    workloads = [loaded(each) for each in plan.workloads]
-    return plan.model_copy(update={"workload": loaded(plan.workload), "workloads": workloads})
+    workloads = [loaded(plan.for_tenant_at(index)) for index in range(len(plan.workloads))]
+    return plan.model_copy(update={"workload": loaded(plan), "workloads": workloads})

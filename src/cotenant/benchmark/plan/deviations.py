@@ -26,7 +26,10 @@ def deviations(plan: RunPlan, versions: Mapping[str, str | None]) -> list[str] |
     if study is None:
         return None
     pairs = {name: (getattr(plan.params, name), getattr(suite, name)) for name in _FIXED_BY_A_SUITE}
-    pairs["prefix caching"] = (prefix_caching(plan.engine, suite), suite.prefix_caching)
+    pairs["prefix caching"] = (
+        prefix_caching(plan.engine, suite, plan.params),
+        suite.prefix_caching,
+    )
     usual = {"arrival": "closed", "load_split": "equal", "models": []}
     pairs |= {name: (getattr(plan.params, name), value) for name, value in usual.items()}
     found = [

@@ -8,10 +8,11 @@ import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 
-from cotenant.benchmark.plan.schedules import MAX_POINT_REQUESTS, request_counts
+from cotenant.benchmark.plan.schedules import MAX_POINT_REQUESTS, scheduled_counts
 from cotenant.common.errors import InputError
+from cotenant.config.fields import MAX_RATE, MIN_RATE
 from cotenant.config.levels import Level
-from cotenant.config.params import MAX_RATE, MIN_RATE, RunParams
+from cotenant.config.params import RunParams
 
 MAX_SEARCH_RATES = 12
 STEPS_PER_DOUBLING = 8
@@ -44,7 +45,7 @@ def next_level(params: RunParams, met: Mapping[Level, bool]) -> Level | None:
         if missing := [level for level in levels if level not in met]:
             return missing[0]
         by_rate[rate] = all(met[level] for level in levels)
-    start = params.rates[0] if params.rates else DEFAULT_START
+    start = params.loads[0] if params.loads else DEFAULT_START
     chosen = next_rate(usable_rates(params), start, by_rate)
     return None if chosen is None else Level(1, chosen, params.arrival)
 
@@ -78,8 +79,8 @@ def usable_rates(params: RunParams) -> list[float]:
     """
     nearest: dict[int, float] = {}
     for rate in sorted(LATTICE, key=lambda rate: -abs(math.remainder(rate * params.duration_s, 1))):
-        counts = request_counts(params, rate)
-        if min(counts) >= MIN_TENANT_REQUESTS and sum(counts) <= MAX_POINT_REQUESTS:
+        counts = list(scheduled_counts(params, rate).values())
+        if min(counts, default=0) >= MIN_TENANT_REQUESTS and sum(counts) <= MAX_POINT_REQUESTS:
             nearest[sum(counts)] = rate
     if not nearest:
         raise InputError(

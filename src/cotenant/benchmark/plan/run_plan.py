@@ -12,7 +12,7 @@ from pydantic import Field
 
 from cotenant.benchmark.plan.rate_search import MAX_SEARCH_RATES
 from cotenant.benchmark.plan.serving import Serving, is_gguf
-from cotenant.benchmark.plan.shares import Grant, split_concurrency
+from cotenant.benchmark.plan.shares import Grant, scaled_concurrency, split_concurrency
 from cotenant.common.errors import InputError
 from cotenant.common.validation import Model
 from cotenant.config.devices import Device
@@ -21,6 +21,7 @@ from cotenant.config.faults import VICTIM_KINDS, Fault, FaultCase, why_not_appli
 from cotenant.config.job_plans import ObjectKind
 from cotenant.config.levels import Level
 from cotenant.config.params import RunParams
+from cotenant.config.services import REQUEST_SETTINGS, SETTINGS_OF_KIND, Service
 from cotenant.config.site import ModelFiles, Site
 from cotenant.config.templates import (
     Check,
@@ -64,6 +65,7 @@ PROMPT_MAKING_LIMIT_S = 300
 # The time for servers to work off the requests that an overload has left with them.
 BACKLOG_LIMIT_S = 900
 _OFFENDER_CAP_MIB = 1024
+_OPTIONAL_SETTINGS = [name for name in REQUEST_SETTINGS if not name.endswith("_tokens")]
 # A mode writes this as the value of a variable in its `container.env`.
 INSTANCE_PLACEHOLDER = "MIG-of-this-tenant"
 
@@ -185,9 +187,10 @@ class RunPlan(Model):
     tenants: list[Tenant]
     installed: list[Installed] = Field(default_factory=list)
     node: NodeTarget = NodeTarget()
-    # The workload of each of a device's tenants, if `models` names them. `workload` is then the
-    # first.
+    # The workload and the engine of each of a device's tenants, where they may differ. `workload`
+    # and `engine` are then the first tenant's, or in the result of `for_tenant_at`, that tenant's.
     workloads: list[Workload] = Field(default_factory=list)
+    engines: list[Engine] = Field(default_factory=list)
     trace: TraceFacts | None = None
     # The probes that run beside the tenants.
     watchers: list[PlannedProbe] = Field(default_factory=list)
@@ -209,7 +212,7 @@ class RunPlan(Model):
     def levels(self) -> list[Level]:
         """The load levels that are known before the run. A rate search has none."""
         params = self.params
-        loads: Sequence[float] = params.concurrency if params.arrival == "closed" else params.rates
+        loads = params.loads
         if self.trace:
             loads = [round(sum(self.trace.requests_by_tenant) / params.duration_s, 6)]
         trials = () if self.is_search else range(1, params.trials + 1)
@@ -227,19 +230,40 @@ class RunPlan(Model):
 
     @property
     def by_workload(self) -> list["RunPlan"]:
-        """A copy of the plan for each distinct workload, with `workload` set to that one."""
-        different = {each.name: each for each in self.workloads or [self.workload]}
-        return [self.model_copy(update={"workload": each}) for each in different.values()]
+        """The result of `for_tenant_at` for each distinct pair of a workload and an engine."""
+        plans = map(self.for_tenant_at, range(len(self.workloads) or 1))
+        return list({(each.workload.name, each.engine.name): each for each in plans}.values())
+
+    def service_at(self, index: int) -> Service:
+        """Return the service of the tenant at `index` on a device.
+
+        In a run that lists no services, each model is a service. That has the run's requests and
+        SLO, and no load of its own, since the levels divide the device's load among the tenants.
+        """
+        if services := self.params.tenant_services:
+            return services[index]
+        workload = self.workloads[index] if self.workloads else self.workload
+        requests = {name: getattr(self.params, name) for name in SETTINGS_OF_KIND[workload.kind]}
+        name, kind, engine = workload.name, workload.kind, self.engine.name
+        return Service.model_construct(name=name, model=name, kind=kind, engine=engine, **requests)
 
     def for_tenant_at(self, index: int) -> "RunPlan":
-        """Return the plan with the `workload` of the tenant at `index` on a device."""
-        return (
-            self.model_copy(update={"workload": self.workloads[index]}) if self.workloads else self
-        )
+        """Return the plan with the workload, engine, requests and SLO of one tenant of a device."""
+        if not self.workloads:
+            return self
+        own: dict[str, object] = {"workload": self.workloads[index]}
+        if self.engines:
+            unset = {name: RunParams.model_fields[name].default for name in _OPTIONAL_SETTINGS}
+            params = self.params.model_copy(update=unset | self.service_at(index).request_settings)
+            own |= {"engine": self.engines[index], "params": params}
+        return self.model_copy(update=own)
+
+    def for_tenant(self, name: str) -> "RunPlan":
+        """Return `for_tenant_at` for the tenant with this name."""
+        return self.for_tenant_at(next(each.index for each in self.tenants if each.name == name))
 
     def workload_of(self, tenant_name: str) -> Workload:
-        index = next(each.index for each in self.tenants if each.name == tenant_name)
-        return self.for_tenant_at(index).workload
+        return self.for_tenant(tenant_name).workload
 
     @property
     def fault_cases(self) -> list[FaultCase]:
@@ -366,7 +390,9 @@ class RunPlan(Model):
 
         It starts with "automatic" if the engine chooses them, and is None if there are none.
         """
-        if self.engine.pinned and not any(tenant.pinned for tenant in self.tenants):
+        if any(each.engine.pinned for each in self.by_workload) and not any(
+            tenant.pinned for tenant in self.tenants
+        ):
             return "automatic: the engine chooses by the memory that it sees"
         texts = (
             " ".join(f"{flag} {value}" for flag, value in tenant.pinned.items())
@@ -400,13 +426,18 @@ class RunPlan(Model):
         return self.site.runtime(name, default)
 
     def concurrency_of(self, tenant: Tenant, level: Level) -> int | None:
-        """Return a tenant's requests in flight at a level, or None for an open loop."""
+        """Return a tenant's requests in flight at a level, or None unless it is a closed loop."""
+        if stated := self.service_at(tenant.index).concurrency:
+            return scaled_concurrency(stated, level.load)
         if level.concurrency is None:
             return None
         return split_concurrency(level.concurrency, self.params)[tenant.index]
 
     def rate_of(self, tenant: Tenant, level: Level) -> float | None:
-        """Return a tenant's requests per second at a level, or None for a closed loop."""
+        """Return a tenant's requests per second at a level, or None unless it is an open loop."""
+        if self.params.services:
+            rate = self.service_at(tenant.index).rate
+            return rate and round(rate * level.load, 9)
         if self.trace:
             return self.trace.requests_by_tenant[tenant.index] / self.params.duration_s
         is_closed = level.arrival == "closed"

@@ -29,8 +29,20 @@ def apportion(total: int, parts: Sequence[float]) -> list[int]:
 
 
 def request_counts(params: RunParams, rate: float) -> list[int]:
-    """Return how many requests each of a device's tenants gets in one point at this rate."""
+    """Return how many requests each of a device's tenants gets in one point at this rate.
+
+    With `services`, `rate` is the load factor, and a tenant that has no rate gets 0.
+    """
+    if services := params.tenant_services:
+        return [round((each.rate or 0) * rate * params.duration_s) for each in services]
     return apportion(round(rate * params.duration_s), params.load_parts)
+
+
+def scheduled_counts(params: RunParams, rate: float) -> dict[int, int]:
+    """Return `request_counts` for the tenants that are sent requests on a schedule, by index."""
+    services = params.tenant_services
+    counts = enumerate(request_counts(params, rate))
+    return {index: count for index, count in counts if not services or services[index].rate}
 
 
 def due_times_s(params: RunParams, level: Level, slot: int, index: int) -> list[float]:
@@ -40,15 +52,23 @@ def due_times_s(params: RunParams, level: Level, slot: int, index: int) -> list[
     """
     counts = request_counts(params, level.load)
     stream = f"{params.seed}/{level.trial}/{slot}"
-    if level.arrival == "poisson":
+    burstiness = params.burstiness
+    if params.services:
+        # The draws are named after the service, so that it gets the same ones when it runs alone.
+        service = params.tenant_services[index]
+        copy = index - params.tenant_services.index(service)
+        stream, burstiness = f"{stream}/{service.name}/{copy}", service.burstiness or 1
+    elif level.arrival == "poisson":
         # Given their number, Poisson arrivals are uniform. Drawn for the device and then divided,
         # they are independent among tenants, yet the same on the device for any number of them.
         draws = random.Random(stream)
         times_s = [draws.random() * params.duration_s for _ in range(sum(counts[: index + 1]))]
         return sorted(times_s[sum(counts[:index]) :])
-    draws = random.Random(f"{stream}/{index}")
+    else:
+        stream = f"{stream}/{index}"
+    draws = random.Random(stream)
     # The arrivals are laid on a circle and rotated at random, so that bursts favour neither end of
     # the phase.
     turn = draws.random()
-    ends = list(accumulate(draws.gammavariate(params.burstiness, 1) for _ in range(counts[index])))
+    ends = list(accumulate(draws.gammavariate(burstiness, 1) for _ in range(counts[index])))
     return sorted((end / (ends[-1] or 1) + turn) % 1 * params.duration_s for end in ends)

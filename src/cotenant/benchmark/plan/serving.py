@@ -46,6 +46,10 @@ _BITS = {
 }
 # Room in each request's context for what the chat template adds to the prompt.
 CHAT_TEMPLATE_TOKENS = 128
+# A reranker reads a query of this length together with each passage.
+RERANK_QUERY_TOKENS = 16
+# Room for the separators that an encoder's tokenizer adds, and for a text that it splits otherwise.
+_SPECIAL_TOKENS = 16
 # Activations and graphs, which an engine keeps inside its own budget. A low estimate.
 _WORKING_MIB = 512
 _MIB = 2**20
@@ -234,16 +238,23 @@ class Serving(Model):
     fraction_of_free: float | None = None
 
 
-def request_tokens(params: RunParams, trace: TraceFacts | None = None) -> int:
-    """Return the context length, in tokens, that the longest request needs."""
+def request_tokens(params: RunParams, workload: Workload, trace: TraceFacts | None = None) -> int:
+    """Return the context length, in tokens, that the longest request to a workload needs."""
+    if workload.kind in ("transcription", "batch"):
+        return workload.context_tokens
+    if workload.kind != "chat":
+        query_tokens = RERANK_QUERY_TOKENS * (workload.kind == "rerank")
+        return params.input_tokens + query_tokens + _SPECIAL_TOKENS
     if trace and trace.longest_tokens:
         return trace.longest_tokens + CHAT_TEMPLATE_TOKENS
     return params.input_tokens + CHAT_TEMPLATE_TOKENS + params.output_tokens
 
 
-def prefix_caching(engine: Engine, suite: Suite) -> bool:
-    """Tell whether prefix caching is on, by the engine's setting or else by the suite's."""
-    return suite.prefix_caching if engine.prefix_caching == "as_suite" else engine.prefix_caching
+def prefix_caching(engine: Engine, suite: Suite, params: RunParams) -> bool:
+    """Tell whether prefix caching is on, by the engine's setting, the param or else the suite."""
+    if engine.prefix_caching != "as_suite":
+        return engine.prefix_caching
+    return suite.prefix_caching if params.prefix_caching is None else params.prefix_caching
 
 
 def is_gguf(model: str) -> bool:
@@ -269,9 +280,11 @@ def size_engine(
 
     Raise `InputError` if the weights and the KV cache do not fit in the tenant's share.
     """
-    context_tokens = suite.context_tokens or request_tokens(params, trace)
+    is_chat = workload.kind == "chat"
+    context_tokens = (is_chat and suite.context_tokens) or request_tokens(params, workload, trace)
     # The device's total, since a tenant's own number depends on how many tenants there are.
-    sequences = suite.max_sequences or max(params.concurrency)
+    most = portion.max_concurrency if params.services else max(params.concurrency)
+    sequences = suite.max_sequences or most
     common = Serving(
         context_tokens=context_tokens,
         batch_tokens=_batch_tokens(context_tokens, sequences),
@@ -279,7 +292,7 @@ def size_engine(
             _SMALLER_GRAPH_BATCH if sequences <= _SMALLER_GRAPH_BATCH else _LARGER_GRAPH_BATCH
         ),
         max_sequences=suite.max_sequences or portion.max_concurrency,
-        prefix_caching=prefix_caching(engine, suite),
+        prefix_caching=is_chat and prefix_caching(engine, suite, params),
     )
     if grant.memory_mib is None or grant.memory_seen_mib is None:
         return common

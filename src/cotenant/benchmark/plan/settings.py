@@ -3,9 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+from cotenant.benchmark.plan.services import (
+    choose_engine,
+    complete_services,
+    request_defaults,
+    require_applicable,
+)
 from cotenant.common.errors import InputError
 from cotenant.common.input_files import within_limits
-from cotenant.common.validation import match_keys
+from cotenant.common.text import listed
+from cotenant.common.validation import Model, canonical, match_keys
 from cotenant.config.catalogue import Catalogue, default_site, usual_sites
 from cotenant.config.levels import Arrival
 from cotenant.config.params import (
@@ -13,12 +20,14 @@ from cotenant.config.params import (
     EQUAL_SPLIT,
     GPU_ONLY_PARAMS,
     MAX_DURATION_S,
+    SINGLE_LOAD_PARAMS,
     LoadParams,
     RunParams,
     parse_shares,
 )
+from cotenant.config.services import REQUEST_SETTINGS, Service, Services
 from cotenant.config.site import Site
-from cotenant.config.templates import Engine, Mode, Suite, Workload
+from cotenant.config.templates import DeviceKind, Mode, Suite
 from cotenant.config.traces import first_seconds, length_s
 
 _DEFAULTS = LoadParams().model_dump()
@@ -47,35 +56,23 @@ def resolve_params(catalogue: Catalogue, mode: Mode | None, given: Mapping[str, 
         given["site"] = default_site(catalogue, mode.device_kind if mode else None)
     site = catalogue.site_name(given.pop("site"))
     known = catalogue.site_if_known(site)
-    kind = mode.device_kind if mode else known.device.kind if known else "cpu"
+    kind: DeviceKind = mode.device_kind if mode else known.device.kind if known else "cpu"
     suite = catalogue.get(Suite, given.pop("suite", _SUITES[kind]))
     single = mode is not None and mode.single_tenant
-    load = _resolve_load(catalogue, suite, given, single)
-    named = catalogue.get(Workload, given.pop("model", suite.model or _MODELS[kind]))
-    workload, *others = [catalogue.get(Workload, name) for name in load.models] or [named]
-    engines = sorted({each.engine for each in (workload, *others)})
-    if len(engines) > 1 and not suite.engine and "engine" not in given:
-        raise InputError(f"engine: the models name {' and '.join(engines)}; choose one for all")
-    engine = catalogue.get(Engine, given.pop("engine", suite.engine or workload.engine))
+    resolve = _with_services if given.get("services") else _with_models
     params = RunParams.parse(
         {
             "site": site,
-            "model": workload.name,
-            "engine": engine.name,
             "suite": suite.name,
-            "tenants": 1 if single else _default_tenants(given.get("share"), load),
             "share": EQUAL_SHARES,
             "concurrency": suite.concurrency,
             "duration_s": suite.duration_s,
             "trials": suite.trials,
-            "input_tokens": suite.input_tokens or workload.input_tokens,
-            "output_tokens": suite.output_tokens or workload.output_tokens,
             "seed": DEFAULT_SEED,
             "faults": suite.faults,
             "fault_trials": suite.fault_trials,
             "gpus": min(suite.gpus or 1, len(known.devices) if known else 1),
-            **given,
-            **load.model_dump(),
+            **resolve(catalogue, given, suite, known, kind, single),
         },
         "bad param",
     )
@@ -85,10 +82,116 @@ def resolve_params(catalogue: Catalogue, mode: Mode | None, given: Mapping[str, 
         if kind == "cpu" and getattr(params, name) != RunParams.model_fields[name].default:
             raise InputError(f"{name}: only a GPU mode can set it")
     for name in ("load_split", "models"):
-        listed = getattr(params, name)
-        if listed and listed != EQUAL_SPLIT and len(listed) != params.tenants:
-            raise InputError(f"{name}: {len(listed)} listed, but tenants is {params.tenants}")
+        values = getattr(params, name)
+        if values and values != EQUAL_SPLIT and len(values) != params.tenants:
+            raise InputError(f"{name}: {len(values)} listed, but tenants is {params.tenants}")
+    if params.services:
+        _require_agreement_with_services(params, given)
     return _fitted_to_trace(catalogue, params, "duration_s" in given) if params.trace else params
+
+
+def _with_models(
+    catalogue: Catalogue,
+    given: Mapping[str, Any],
+    suite: Suite,
+    site: Site | None,
+    device_kind: DeviceKind,
+    single_tenant: bool,
+) -> dict[str, Any]:
+    """Return the given params with the model, requests and load that all tenants have in common."""
+    if given.get("load_factors") or canonical(given.get("arrival")) == "services":
+        name = "load_factors" if given.get("load_factors") else "arrival"
+        raise InputError(f"{name}: it needs the param `services`")
+    load = _resolve_load(catalogue, suite, given, single_tenant)
+    named = catalogue.workload(given.get("model", suite.model or _MODELS[device_kind]), site)
+    workloads = [catalogue.workload(name, site) for name in load.models] or [named]
+    workload, kinds = workloads[0], sorted({each.kind for each in workloads})
+    if len(kinds) > 1 or kinds == ["batch"]:
+        raise InputError(
+            f"{'models' if load.models else 'model'}: one load cannot be divided among models of "
+            f"the kind {listed(kinds)}. List them under `services`, each with its own load"
+        )
+    if workload.kind != "chat" and load.trace:
+        raise InputError(f"trace: it holds chat requests, and {workload.name} is no chat model")
+    preferred = given.get("engine", suite.engine if workload.kind == "chat" else None)
+    engines = sorted(
+        {choose_engine(catalogue, each, device_kind, preferred).name for each in workloads}
+    )
+    if len(engines) > 1:
+        raise InputError(f"engine: the models name {' and '.join(engines)}; choose one for all")
+    defaults = request_defaults(workload, suite)
+    changed = {key: value for key, value in given.items() if value != defaults.get(key)}
+    require_applicable({k: changed.get(k) for k in REQUEST_SETTINGS}, kinds, workload.name)
+    return {
+        "tenants": 1 if single_tenant else _default_tenants(given.get("share"), load),
+        **defaults,
+        **given,
+        **load.model_dump(),
+        "model": workload.name,
+        "models": [each.name for each in workloads] if load.models else [],
+        "engine": engines[0],
+    }
+
+
+def _with_services(
+    catalogue: Catalogue,
+    given: Mapping[str, Any],
+    suite: Suite,
+    site: Site | None,
+    device_kind: DeviceKind,
+    single_tenant: bool,
+) -> dict[str, Any]:
+    """Return the given params with complete services, and the tenants that follow from those."""
+    for name in sorted(SINGLE_LOAD_PARAMS & given.keys()):
+        if given[name] != _DEFAULTS.get(name):
+            raise InputError(
+                f"{name}: with `services`, each service states its own model and load; leave it out"
+            )
+    stated = given_services(catalogue, given["services"])
+    services = complete_services(catalogue, stated, given, suite, site, device_kind)
+    tenants = sum(each.count for each in services)
+    if single_tenant and tenants > 1:
+        raise InputError(
+            f"services: they are {tenants} tenants, and this mode runs one. To measure each "
+            "service alone and together, run compare_modes"
+        )
+    first = services[0]
+    return {
+        "tenants": tenants,
+        "arrival": "services",
+        **request_defaults(catalogue.workload(first.model, site), suite),
+        **given,
+        "services": services,
+        "model": first.model,
+        "engine": first.engine,
+    }
+
+
+def given_services(catalogue: Catalogue, value: object) -> list[Service]:
+    """Return the services that the param `services` lists, as the user has stated them."""
+    return _ListedServices.parse({"services": value}, "bad param").services
+
+
+class _ListedServices(Model):
+    services: Services
+
+
+def _require_agreement_with_services(params: RunParams, given: Mapping[str, Any]) -> None:
+    """Refuse a param that contradicts the listed services, or that they would leave unused."""
+    if params.tenants != (tenants := len(params.tenant_services)):
+        raise InputError(f"tenants: {params.tenants}, but the services are {tenants} tenants")
+    if params.arrival != "services":
+        raise InputError("arrival: each service's `rate` or `concurrency` sets it; leave it out")
+    if "concurrency" in given and not any(each.rate for each in params.services):
+        raise InputError(
+            "concurrency: with `services`, it only sizes the servers of those that have a rate. "
+            "Give each service its own `concurrency`"
+        )
+    if params.search == "rate":
+        if len(params.load_factors) > 1:
+            raise InputError("load_factors: a search takes only the one at which it starts")
+        if closed := [each.name for each in params.services if each.concurrency]:
+            raise InputError(f"search: it raises request rates, and {closed[0]} has no `rate`")
 
 
 def default_params(catalogue: Catalogue, mode: Mode | None = None) -> RunParams:
@@ -174,7 +277,6 @@ def _resolve_load(
         raise InputError(f"rates: {arrival} arrivals need some, or search: rate")
     if load["search"] == "rate" and len(load["rates"]) > 1:
         raise InputError("rates: a search takes only the one at which it starts")
-    load["models"] = [catalogue.get(Workload, name).name for name in load["models"]]
     return LoadParams.parse(load, "bad param")
 
 
@@ -227,5 +329,5 @@ def _default_tenants(share: object, load: LoadParams) -> int:
         shares = parse_shares(share)
     except ValueError:  # Reported with the other params.
         shares = EQUAL_SHARES
-    listed = (each for each in (shares, load.load_split, load.models) if isinstance(each, list))
-    return next((len(each) for each in listed if each), DEFAULT_TENANTS)
+    lists = (each for each in (shares, load.load_split, load.models) if isinstance(each, list))
+    return next((len(each) for each in lists if each), DEFAULT_TENANTS)

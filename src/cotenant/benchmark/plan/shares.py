@@ -105,8 +105,20 @@ def split_concurrency(total: int, params: RunParams) -> list[int]:
     return counts
 
 
+def scaled_concurrency(concurrency: int, factor: float) -> int:
+    """Return a service's requests in flight at a load factor, which is at least one."""
+    return max(1, round(concurrency * factor))
+
+
 def most_concurrency(params: RunParams) -> list[int]:
     """Return the most requests that each tenant's server works on at once."""
+    if services := params.tenant_services:
+        return [
+            scaled_concurrency(each.concurrency, max(params.loads))
+            if each.concurrency
+            else (max(params.concurrency) if each.rate else 1)
+            for each in services
+        ]
     # Every level counts, since with weights a higher total can give one tenant fewer requests.
     splits = [split_concurrency(total, params) for total in params.concurrency]
     return [max(counts) for counts in zip(*splits, strict=True)]
@@ -146,7 +158,13 @@ def divide(device: Device, params: RunParams, slot: int = 0) -> list[Portion]:
 
 def _shares(params: RunParams) -> list[float]:
     if params.share == EQUAL_SHARES:
-        return [1 / params.tenants] * params.tenants
+        stated = [each.share for each in params.tenant_services] or [None] * params.tenants
+        left = 1 - sum(filter(None, stated))
+        if left < (ROUNDING if None in stated else -ROUNDING):
+            raise InputError(
+                f"share: those of the services add up to {1 - left:.10g}, and the whole device is 1"
+            )
+        return [share or left / stated.count(None) for share in stated]
     shares = params.share if isinstance(params.share, list) else [params.share] * params.tenants
     if (total := sum(shares)) > 1 + ROUNDING:
         terms = " + ".join(f"{share:.10g}" for share in shares[:32])

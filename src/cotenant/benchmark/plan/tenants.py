@@ -67,7 +67,7 @@ def with_tenants(plan: RunPlan) -> RunPlan:
     It also fills in what the mode needs of the cluster and the node. If the plan had no tenants
     yet, workload flags that contradict it are refused.
     """
-    in_mode, in_engine = f"mode {plan.mode.name}", f"engine {plan.engine.name}"
+    in_mode = f"mode {plan.mode.name}"
     by_device = [divide(device, plan.params, slot) for slot, device in enumerate(plan.devices)]
     scopes = [
         (each, _template_names(plan, each, portions)) for portions in by_device for each in portions
@@ -79,7 +79,11 @@ def with_tenants(plan: RunPlan) -> RunPlan:
     first = scopes[0][1]
     installed = [
         *fill_entries(plan.mode.installed, first, in_mode),
-        *fill_entries(plan.engine.installed, first, in_engine),
+        *(
+            entry
+            for name, engine in {e.name: e for e in plan.engines or [plan.engine]}.items()
+            for entry in fill_entries(engine.installed, first, f"engine {name}")
+        ),
     ]
     # Tenants of unequal shares may each wait for a resource of their own.
     targets = [fill(plan.mode.node, names, in_mode) for _, names in scopes]
@@ -282,7 +286,7 @@ def _template_names(
         "tokenizer": plan.files.tokenizer,
         "revision": None if plan.files.model.startswith("/") else plan.workload.revision,
         "port": plan.engine.port,
-        "request_tokens": request_tokens(plan.params, plan.trace),
+        "request_tokens": request_tokens(plan.params, plan.workload, plan.trace),
         "workload_flags": {
             each.name: each.value for each in _flag_reader(plan).flags(plan.workload.args)
         },
@@ -294,7 +298,8 @@ def _template_names(
 def _build_tenant(
     plan: RunPlan, portion: Portion, names: Mapping[str, object], is_checked: bool
 ) -> Tenant:
-    plan, mode, engine = plan.for_tenant_at(portion.index), plan.mode, plan.engine
+    plan = plan.for_tenant_at(portion.index)
+    mode, engine = plan.mode, plan.engine
     in_mode, in_engine = f"mode {mode.name}", f"engine {engine.name}"
     grant = Grant.of_mode(fill(mode.grant, names, in_mode), plan.site.device, portion, in_mode)
     serving = size_engine(

@@ -24,7 +24,7 @@ from cotenant.benchmark.deploy.aiperf_config import (
     synthetic,
 )
 from cotenant.benchmark.metrics.engine import CacheCounters, cache_counters
-from cotenant.benchmark.metrics.pod_output import parse_phase
+from cotenant.benchmark.metrics.pod_output import parse_loads
 from cotenant.benchmark.metrics.records import TenantLoad
 from cotenant.benchmark.plan.rate_search import next_level
 from cotenant.benchmark.plan.run_plan import BACKLOG_LIMIT_S, PROMPT_MAKING_LIMIT_S, RunPlan, Tenant
@@ -396,10 +396,7 @@ def _save_and_parse(attempt: RunAttempt, files: Sequence[PodFile]) -> list[Tenan
     """
     for name, content in files:
         attempt.save_if_possible("records", name, content)
-    return [
-        parse_phase(dict(files), tenant.name, attempt.plan.params.output_tokens)
-        for tenant in attempt.plan.tenants
-    ]
+    return parse_loads(dict(files), attempt.plan)
 
 
 def _batches(attempt: RunAttempt, agent: Agent) -> Iterator[LoadBatch]:
@@ -466,7 +463,7 @@ def _cache_counters(attempt: RunAttempt) -> dict[str, CacheCounters]:
 def _log_point(level: Level, device: str, point: Mapping[str, Any]) -> None:
     rate = "no" if point["tokens_per_s"] is None else f"{point['tokens_per_s']:.1f}"
     logger.info(
-        "Stored %s on %s: %s tokens/s, %d requests, %d failed",
+        "Stored %s on %s: %s tokens/s, %s requests, %s failed",
         *(level.phase, device, rate, point["requests"], point["failed_requests"]),
     )
     if point["slo_met"] is not None:

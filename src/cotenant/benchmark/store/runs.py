@@ -319,7 +319,8 @@ def _failure_reasons(arrival: str, flags: Mapping[str, str], excused: frozenset[
 
 def describe_run(plan: RunPlan) -> dict[str, object]:
     """Return the columns of `runs` that follow from a run's plan."""
-    workloads = [each.workload for each in plan.by_workload]
+    plans = plan.by_workload
+    workloads = list({each.workload.name: each.workload for each in plans}.values())
     revisions = [each.revision for each in workloads]
     return {
         "mode": plan.mode.name,
@@ -332,8 +333,12 @@ def describe_run(plan: RunPlan) -> dict[str, object]:
         "execution": plan.params.execution if plan.on_gpu else None,
         "model": ",".join(each.name for each in workloads),
         "model_revision": ",".join(each or "" for each in revisions) if any(revisions) else None,
-        "engine": plan.engine.name,
-        "prefix_caching": prefix_caching(plan.engine, plan.suite),
+        "engine": ",".join(dict.fromkeys(each.engine.name for each in plans)),
+        "prefix_caching": any(
+            prefix_caching(each.engine, each.suite, each.params)
+            for each in map(plan.for_tenant_at, range(plan.params.tenants))
+            if each.workload.kind == "chat"
+        ),
         "load_shares_device": plan.site.load_shares_device,
         "tenants": plan.params.tenants,
         "usable_cores": plan.usable_cores,

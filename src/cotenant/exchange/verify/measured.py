@@ -26,9 +26,10 @@ from cotenant.benchmark.faults.verdicts import (
     rests_on_speed,
 )
 from cotenant.benchmark.metrics.energy import PowerSample
-from cotenant.benchmark.metrics.pod_output import Sample, parse_phase
+from cotenant.benchmark.metrics.pod_output import Sample, parse_loads
 from cotenant.benchmark.metrics.point_values import point_values
 from cotenant.benchmark.metrics.records import TenantLoad
+from cotenant.benchmark.metrics.request_metrics import WorkRates
 from cotenant.benchmark.metrics.validity import BUSY_HOST, flag_other_work
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.store.measurements import OBSERVED, Stage, request_rows
@@ -37,6 +38,7 @@ from cotenant.benchmark.store.telemetry import ENERGY_MARGIN, energy_values, sam
 from cotenant.common.strict_json import decode_json
 from cotenant.config.faults import HOGS, FaultCase
 from cotenant.config.levels import Level, level_of
+from cotenant.config.services import Slo
 from cotenant.exchange.bundle.contents import Contents, raw_file, table_file
 from cotenant.exchange.verify.findings import Findings
 from cotenant.kube.pods import WATCHER
@@ -45,6 +47,7 @@ from cotenant.warehouse.reading import Row
 
 _IDENTITY = ("run_id", "attempt", "device", "gpu_uuid", "digest", "superseded")
 _ENERGY = ("energy_j", "energy_method", "energy_coverage_pct", "power_mean_w", "joules_per_token")
+_OF_SERVICES = {*WorkRates._fields, *Slo.model_fields, "service", "kind", "slo_met"}
 _COUNTERS = ("prefix_cache_hit_tokens", "prefix_cache_query_tokens")
 
 
@@ -74,6 +77,7 @@ class _AttemptCheck:
         self._plan = RunPlan.parse(stated, "plan.json")
         # The first release stored fewer metrics. Its plans are known by their lack of this param.
         self._is_first_release = "slo_ttft_ms" not in stated["params"]
+        self._predates_services = "services" not in stated["params"]
 
     def check(self) -> None:
         self._check_run()
@@ -113,9 +117,7 @@ class _AttemptCheck:
         return phases
 
     def _loads(self, files: dict[str, Path]) -> list[TenantLoad]:
-        plan = self._plan
-        asked_tokens = plan.params.output_tokens
-        return [_compact(parse_phase(files, each.name, asked_tokens)) for each in plan.tenants]
+        return [_compact(load) for load in parse_loads(files, self._plan)]
 
     def _check_run(self) -> None:
         """Report where the stored row of `runs` differs from the attempt's `plan.json`."""
@@ -175,12 +177,11 @@ class _AttemptCheck:
         self._found.require_compared(self._requests, source, **key)
 
     def _skippable_nulls(self, rows: Sequence[Row]) -> list[str]:
-        """Return the NULL columns of rows that cotenant's first release stored, or else none.
-
-        That release had fewer metrics, so those columns are not compared.
-        """
+        """Return the NULL columns that the release which stored these rows did not have yet."""
         empty = [name for row in rows for name, value in row.items() if value is None]
-        return empty if self._is_first_release else []
+        if self._is_first_release:
+            return empty
+        return [name for name in empty if name in _OF_SERVICES and self._predates_services]
 
     def _compare_requests(
         self, point_id: UUID | None, loads: Sequence[TenantLoad], source: str

@@ -7,8 +7,9 @@ from pydantic import AfterValidator, Field
 
 from cotenant.common.errors import InputError
 from cotenant.common.validation import Model, canonical, match_name
+from cotenant.config.fields import LISTED, WHOLE
 from cotenant.config.identity import IDEAL_MODE
-from cotenant.config.params import LISTED, MODE_OR_IDEAL, WHOLE
+from cotenant.config.params import MODE_OR_IDEAL
 
 POLICIES = ("random", "dotprod", "clustering", "packing", "bestfit", "fgd", "leastwaste")
 _OTHER_SPELLINGS = {

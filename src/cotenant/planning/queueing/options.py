@@ -13,8 +13,9 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from cotenant.common.errors import InputError
 from cotenant.common.validation import Model, canonical, match_name
+from cotenant.config.fields import as_list, each_once
 from cotenant.config.identity import IDEAL_MODE
-from cotenant.config.params import MODE_OR_IDEAL, as_list, each_once
+from cotenant.config.params import MODE_OR_IDEAL
 
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     "=": operator.eq,

@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 
 from cotenant.common.errors import InputError
 from cotenant.common.validation import canonical
+from cotenant.config.fields import MAX_RATE, MIN_RATE
 from cotenant.config.identity import STUDY_DAG_ID
-from cotenant.config.params import MAX_DURATION_S, MAX_RATE, MIN_RATE, Goal, is_param
+from cotenant.config.params import MAX_DURATION_S, Goal, is_param
 from cotenant.planning.sizing.capacity import POINT_LENGTHS_PER_WAIT
 from cotenant.planning.sizing.demand import Demand, Work
 from cotenant.study.verdict.arms import Arm

@@ -16,12 +16,19 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import create_model
 
+from cotenant.benchmark.plan.settings import given_services
 from cotenant.common.errors import InputError
 from cotenant.common.validation import Model, canonical, match_keys, match_name
 from cotenant.config.catalogue import Catalogue
-from cotenant.config.params import GPU_ONLY_PARAMS, PROBE_PARAMS, RunParams, is_param
+from cotenant.config.params import (
+    GPU_ONLY_PARAMS,
+    PROBE_PARAMS,
+    SINGLE_LOAD_PARAMS,
+    RunParams,
+    is_param,
+)
 from cotenant.config.site import Site
-from cotenant.config.templates import Engine, Mode, Suite, Template, Workload
+from cotenant.config.templates import DeviceKind, Engine, Mode, Suite, Template
 
 # The control arm for each kind of device. A GPU is attached by its UUID, since a node that is set
 # up for another sharing layer has no stock device plugin.
@@ -30,7 +37,7 @@ MAX_NAME_LENGTH = 100
 # The params that can hold a value for each tenant.
 PER_TENANT_PARAMS = ("share", "load_split", "models")
 
-_TEMPLATES: dict[str, type[Template]] = {"model": Workload, "engine": Engine, "suite": Suite}
+_TEMPLATES: dict[str, type[Template]] = {"engine": Engine, "suite": Suite}
 MAX_CELLS = 10_000
 MAX_VALUES = 100
 MAX_ARMS = 256
@@ -50,6 +57,8 @@ class PlannedArm:
     # In a grid: the arm that it was expanded from, and the values that it takes from the grid.
     swept_from: "PlannedArm | None" = None
     swept: Mapping[str, Any] = field(default_factory=dict)
+    # Without this, `overrides` holds all its params, and it takes none from the study.
+    inherits: bool = True
 
     @property
     def origin(self) -> "PlannedArm":
@@ -69,9 +78,14 @@ class PlannedArm:
 
     def _inherits(self, key: str, value: object) -> bool:
         """Tell whether the study's value of a param or option applies to this arm."""
-        if key in self.overrides:
+        if key in self.overrides or not self.inherits:
             return False
         if self.mode.single_tenant and key in ("tenants", "share", "load_split"):
+            return False
+        # An arm's own model or services take the place of the study's.
+        if key == "services" and {"model", "models"} & self.overrides.keys():
+            return False
+        if key in SINGLE_LOAD_PARAMS and self.overrides.get("services"):
             return False
         if key == "tenants":
             return not any(isinstance(self.overrides.get(each), list) for each in PER_TENANT_PARAMS)
@@ -137,14 +151,15 @@ def controls_for(
     kinds = {arm.overrides.get("site", study_site): arm.mode.device_kind for arm in arms}
     covered = {arm.overrides.get("site", study_site) for arm in arms if arm.mode.single_tenant}
     return [
-        replace(
-            arm_from(catalogue, _CONTROLS[kind] | {"site": site}),
-            name=f"control-{site}",
-            optional=True,
-        )
+        replace(unshared_arm(catalogue, kind, site=site), name=f"control-{site}")
         for site, kind in kinds.items()
         if len(kinds) > 1 and site not in covered
     ]
+
+
+def unshared_arm(catalogue: Catalogue, kind: DeviceKind, **settings: Any) -> PlannedArm:
+    """Return an optional arm in which one tenant has a whole device of this kind."""
+    return replace(arm_from(catalogue, _CONTROLS[kind] | settings), optional=True)
 
 
 def with_names(arms: Sequence[PlannedArm], study_site: str) -> list[PlannedArm]:
@@ -168,10 +183,17 @@ def in_stored_order(values: Mapping[str, Any]) -> dict[str, Any]:
 def name_part(key: str, value: object) -> str:
     """Return the part of an arm's name for one swept value, such as `tenants_2`."""
     items = value if isinstance(value, list) else [value]
+    if key == "services":
+        items = [_service_label(each) for each in items]
     words = [str(int(v) if isinstance(v, float) and v.is_integer() else v) for v in items]
     text = "_".join([key, *(words or ["none"])]).lower()
     # Airflow refuses two dots in a run's id.
     return re.sub(r"([^\w.-]|\.\.)+", "_", text, flags=re.ASCII)
+
+
+def _service_label(service: object) -> object:
+    """Return the name, or else the model, of a service as the user has stated it."""
+    return (service.get("name") or service.get("model")) if isinstance(service, dict) else service
 
 
 def _name(arm: PlannedArm, study_site: str) -> str:
@@ -180,7 +202,10 @@ def _name(arm: PlannedArm, study_site: str) -> str:
     }
     words = [
         arm.mode.name,
-        *(f"{key}_{value}".lower() for key, value in in_stored_order(overrides).items()),
+        *(
+            name_part(key, value) if key == "services" else f"{key}_{value}".lower()
+            for key, value in in_stored_order(overrides).items()
+        ),
     ]
     return re.sub(r"[^\w.-]+", "_", "-".join(words), flags=re.ASCII).strip("_")[:MAX_NAME_LENGTH]
 
@@ -241,7 +266,7 @@ class Grid:
             distinct.setdefault((arm.name, json.dumps(applied)), _swept_arm(arm, applied))
         if len(distinct) > MAX_ARMS:
             raise InputError(f"grid: it has {len(distinct)} arms; the limit is {MAX_ARMS}")
-        return _with_unique_names(list(distinct.values()))
+        return with_unique_names(list(distinct.values()))
 
     def _cells(self) -> Iterator[_Cell]:
         for arm in self.arms:
@@ -317,12 +342,16 @@ def _canonical_value(catalogue: Catalogue, modes: Sequence[Mode], key: str, valu
     """Check one value and return it as a run stores it, so that `Eager` is `eager` and "2" is 2."""
     if key == "site":
         return catalogue.get(Site, catalogue.site_name(value)).name
+    if key == "model":
+        return catalogue.workload(value).name
+    if key == "services":
+        return [each.stated for each in given_services(catalogue, value)]
     if key in _TEMPLATES:
         return catalogue.get(_TEMPLATES[key], value).name
     if key in RunParams.model_fields and not any(key in mode.options for mode in modes):
         plain = _model_of(key).parse({key: value}, "bad value").model_dump(mode="json")[key]
         if key == "models":
-            return [catalogue.get(Workload, name).name for name in plain]
+            return [catalogue.workload(name).name for name in plain]
         return catalogue.trace_name(plain) if key == "trace" and plain else plain
     refusals = []
     for option in (mode.options[key] for mode in modes if key in mode.options):
@@ -369,7 +398,7 @@ def _swept_arm(arm: PlannedArm, values: Mapping[str, Any]) -> PlannedArm:
     )
 
 
-def _with_unique_names(arms: Sequence[PlannedArm]) -> list[PlannedArm]:
+def with_unique_names(arms: Sequence[PlannedArm]) -> list[PlannedArm]:
     """Drop repeated arms, and make the names of the rest unique.
 
     A name that is too long or already taken gets a hash of the arm's settings as its ending.

@@ -9,7 +9,7 @@ from pydantic import Field
 from cotenant.benchmark.plan.build import plan_run, site_gap
 from cotenant.benchmark.plan.estimate import Estimate, StartUp, estimate_run
 from cotenant.benchmark.plan.run_plan import RunPlan
-from cotenant.benchmark.plan.settings import resolve_params, split_options
+from cotenant.benchmark.plan.settings import given_services, resolve_params, split_options
 from cotenant.benchmark.plan.tenants import with_tenants
 from cotenant.common.errors import InputError
 from cotenant.common.text import duration
@@ -18,6 +18,7 @@ from cotenant.config.catalogue import Catalogue, default_site, usual_sites
 from cotenant.config.identity import OTHER_DAG_IDS, STUDY_DAG_ID, bench_dag_id
 from cotenant.config.params import RunParams, StudyParams
 from cotenant.config.templates import Mode, Suite
+from cotenant.study.plan.alone import with_services_alone
 from cotenant.study.plan.arms import (
     PER_TENANT_PARAMS,
     Grid,
@@ -156,6 +157,12 @@ def outline_study(catalogue: Catalogue, given: Mapping[str, Any]) -> Outline:
     swept_load = {key: as_values(key, axes[key])[0] for key in ("rates", "trace") if key in axes}
     params = resolve_params(catalogue, None, shared | swept_load)
     chosen = params.model_dump(include={*shared, "site"})
+    if params.services:
+        # They stay as they were stated, since an arm may give other defaults for the rest.
+        chosen["services"] = [e.stated for e in given_services(catalogue, shared["services"])]
+        if study.max_tenants or study.load_per == "tenant":
+            name = "max_tenants" if study.max_tenants else "load_per"
+            raise InputError(f"{name}: with `services`, each states its own count and load")
     arms = with_names(arms or _implied_arms(catalogue, params, chosen | axes), params.site)
     grid = study.grid
     if study.max_tenants:
@@ -164,6 +171,7 @@ def outline_study(catalogue: Catalogue, given: Mapping[str, Any]) -> Outline:
         grid = grid | {"tenants": list(range(1, study.max_tenants + 1))}
     arms = Grid.of(catalogue, arms, grid).swept(study.include, study.exclude)
     arms = with_names([*arms, *controls_for(catalogue, arms, params.site)], params.site)
+    arms = with_services_alone(catalogue, arms, chosen)
     return Outline(arms, params, study, chosen, study.model_dump(include={*study_conf, "rounds"}))
 
 
@@ -300,7 +308,7 @@ def _searches(
 def _require_one_goal(name: str, plan: RunPlan) -> None:
     """Refuse a search for the most tenants unless it has an SLO and a single load per tenant."""
     if not plan.params.has_slo:
-        raise InputError(f"max_tenants: {name} has no SLO; set slo_ttft_ms, slo_itl_ms or both")
+        raise InputError(f"max_tenants: {name} has no SLO; set a limit such as slo_ttft_ms")
     if plan.is_search or len(plan.levels) != plan.params.trials:
         raise InputError(
             f"max_tenants: {name} needs one load for each tenant, such as concurrency=2 or "

@@ -37,7 +37,9 @@ _LATENCIES = """
            string_agg(float8send(CASE WHEN succeeded THEN coalesce(ttft_ms, 'NaN')
                                       ELSE 'Infinity' END), '') AS ttft_ms,
            string_agg(float8send(CASE WHEN succeeded THEN coalesce(itl_ms, 'NaN')
-                                      ELSE 'Infinity' END), '') AS itl_ms
+                                      ELSE 'Infinity' END), '') AS itl_ms,
+           string_agg(float8send(CASE WHEN succeeded THEN coalesce(latency_ms, 'NaN')
+                                      ELSE 'Infinity' END), '') AS latency_ms
     FROM results.requests WHERE point_id = ANY (%s) AND NOT is_warmup GROUP BY 1, 2
 """
 
@@ -104,7 +106,7 @@ def _points(connection: Reader, run_ids: list[UUID]) -> dict[UUID, list[PointFac
     for row in rows_of(connection, _LATENCIES, ids):
         arrays = (np.frombuffer(row[name], ">f8").astype(float) for name in Latencies._fields)
         latencies[row["point_id"]][row["tenant"]] = Latencies(*arrays)
-    idle = Latencies(np.empty(0), np.empty(0))
+    idle = Latencies(np.empty(0), np.empty(0), np.empty(0))
     points = defaultdict(list)
     for row in rows:
         by_tenant = latencies[row["point_id"]]

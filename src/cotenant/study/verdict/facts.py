@@ -40,13 +40,14 @@ TAILS: tuple[str, ...] = ("ttft_p99_ms", "itl_p99_ms")
 
 
 class Latencies(NamedTuple):
-    """The TTFT and ITL of each of one tenant's measured requests, in ms.
+    """The TTFT, ITL and whole latency of each of one tenant's measured requests, in ms.
 
     A failed request has infinite latencies, and an unknown latency is NaN.
     """
 
     ttft_ms: NDArray[np.float64]
     itl_ms: NDArray[np.float64]
+    latency_ms: NDArray[np.float64]
 
 
 @dataclass(frozen=True)

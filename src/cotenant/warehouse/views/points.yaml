@@ -4,6 +4,7 @@ views:
   points:
     grain: >-
       One row per point: one load level in one trial of a run, on one device, all tenants together.
+      Where they are of unlike kinds, its rates and latencies are NULL: see service_points.
       Key: point_id.
     from: >-
       store.points t JOIN store.attempts a USING (run_id, attempt) JOIN store.runs r USING (run_id)
@@ -22,7 +23,7 @@ views:
           SELECT FROM store.audit f WHERE f.point_id = t.point_id
             AND f.bars @> ARRAY['tokens_per_s', 'goodput_tokens_per_s', 'ttft_p50_ms', 'itl_p50_ms'])
       round: r.round
-      request_rate_per_s: CASE WHEN t.arrival <> 'closed' THEN t.load END
+      request_rate_per_s: CASE WHEN t.arrival NOT IN ('closed', 'services') THEN t.load END
       trials: coalesce(t.stated_trials, 1)
       cache_hit_pct: >-
         {{ cache_hit_pct_sql("t") }}
@@ -106,13 +107,17 @@ views:
         Subtract it from the window's times to match device_samples. NULL if the load generator ran
         on the device's node.
       round: The run's round in its study.
-      arrival: "How requests were sent: closed (a loop), poisson, bursty or trace."
-      load: concurrency in a closed loop, and otherwise request_rate_per_s.
+      arrival: >-
+        How requests were sent: closed (a loop), poisson, bursty or trace; or services, if each
+        service had a load of its own.
+      load: >-
+        concurrency in a closed loop, the factor on the stated loads for services, and otherwise
+        request_rate_per_s.
       request_rate_per_s: The mean rate offered to the whole device; NULL in a closed loop.
       trials: 1, or the number of trials of which an imported row is the mean.
       (service): *service
       slo_met: >-
-        Whether every tenant met the run's SLO. NULL if it has none, or if the point proves nothing:
+        Whether every tenant met its SLO. NULL if there is none, or if the point proves nothing:
         its latencies are excluded, or a tenant had no request.
       worst_ttft_p99_ms: The highest ttft_p99_ms of any of its tenants.
       worst_itl_p99_ms: The highest itl_p99_ms of any of its tenants.
@@ -142,6 +147,7 @@ views:
         request and read its first token.
       generator_throttled_pct: >-
         The percentage of the load pod's CPU periods in which its CPU limit throttled it.
+      (work rates): *work_rates
 
   tenant_points:
     grain: "One row per tenant of a point. Key: point_id, tenant."
@@ -164,6 +170,8 @@ views:
       memory_peak_mib: used.memory_peak_mib
       sm_utilization_pct: used.sm_utilization_pct
       gpu_memory_peak_mib: used.gpu_memory_peak_mib
+      service: coalesce(t.service, t.model)
+      kind: coalesce(t.kind, CASE WHEN t.tokens_per_s_summed IS NOT NULL THEN 'chat' END)
     columns:
       point_id: The point. Joins to points.
       tenant: The tenant's name within its run.
@@ -194,3 +202,11 @@ views:
       model: The workload that it serves.
       request_rate_per_s: The mean rate offered to it; NULL in a closed loop.
       (service): *service
+      (work rates): *work_rates
+      service: Its service's name. In a run that lists no services, its model's.
+      kind: chat, embedding, rerank, transcription or batch. A metric of another kind is NULL.
+      (slo): &slo
+        slo_ttft_ms: The limit of its SLO on the time to first token; NULL if it has none.
+        slo_itl_ms: The limit of its SLO on a request's mean time between tokens.
+        slo_latency_ms: The limit of its SLO on a whole request's latency.
+        slo_percentile: The percentage of its requests that must be within those limits.

@@ -44,7 +44,14 @@ shared:
     latency_p99_ms: 99th percentile of the time from a request's start to its last token.
   - &service
     goodput_tokens_per_s: >-
-      tokens_per_s, counting only requests within both of the run's SLO limits. NULL without an SLO.
+      tokens_per_s, counting only requests within the limits of the SLO. NULL without an SLO.
     slo_attainment_pct: >-
-      The percentage of a tenant's measured requests that succeeded within both SLO limits. A point
+      The percentage of a tenant's measured requests that succeeded within its SLO's limits. A point
       has its worst tenant's value.
+  - &work_rates
+    requests_per_s: Successful requests that ended inside the common window, per second.
+    inputs_per_s: Texts embedded or passages ranked by those requests, per second.
+    real_time_factor: >-
+      Transcription requests' latency divided by the length of their audio. Under 1 is faster than
+      real time.
+    steps_per_s: Steps that a batch job reported inside the common window, per second.

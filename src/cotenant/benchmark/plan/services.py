@@ -1,0 +1,135 @@
+"""Completes a run's services from their models, the run's params and the defaults of each kind."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
+from typing import Any
+
+from cotenant.common.errors import InputError
+from cotenant.common.text import listed
+from cotenant.common.validation import canonical
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.services import (
+    LOAD_SETTINGS,
+    REQUEST_SETTINGS,
+    SETTINGS_OF_KIND,
+    Kind,
+    Service,
+)
+from cotenant.config.site import Site
+from cotenant.config.templates import DeviceKind, Engine, Suite, Workload
+
+MAX_TENANTS = 32
+# The engine of a workload that names none, by the kind of device and of model.
+_USUAL_ENGINES: dict[DeviceKind, dict[Kind, str]] = {
+    "gpu": {
+        **dict.fromkeys(("chat", "embedding", "rerank", "transcription"), "vllm"),
+        "batch": "job",
+    },
+    "cpu": {
+        **dict.fromkeys(("chat", "embedding", "rerank"), "llamacpp"),
+        "transcription": "transformers",
+        "batch": "job",
+    },
+}
+_USUAL_REQUESTS: dict[Kind, dict[str, Any]] = {
+    "embedding": {"inputs": 1},
+    "rerank": {"inputs": 8},
+    "transcription": {"audio_s": 10},
+}
+
+
+def choose_engine(
+    catalogue: Catalogue, workload: Workload, device_kind: DeviceKind, preferred: str | None
+) -> Engine:
+    """Return the `preferred` engine, or else the workload's own, or the usual one for its kind."""
+    name = preferred or workload.engine or _USUAL_ENGINES[device_kind][workload.kind]
+    engine = catalogue.get(Engine, name)
+    if workload.kind not in engine.kinds:
+        raise InputError(
+            f"engine: {engine.name} serves {listed(engine.kinds)} models, and {workload.name} is "
+            f"of the kind {workload.kind}"
+        )
+    return engine
+
+
+def request_defaults(workload: Workload, suite: Suite) -> dict[str, Any]:
+    """Return the size of the requests to a workload, where the user states none.
+
+    A suite's lengths are those of chat requests, which other kinds of model may not even take.
+    """
+    lengths = {"input_tokens": workload.input_tokens, "output_tokens": workload.output_tokens}
+    if workload.kind == "chat":
+        lengths |= suite.model_dump(include=set(lengths), exclude_none=True)
+    return lengths | _USUAL_REQUESTS.get(workload.kind, {})
+
+
+def require_applicable(stated: Mapping[str, Any], kinds: Sequence[Kind], subject: str) -> None:
+    """Refuse a stated request setting or SLO that none of these kinds of model has.
+
+    To ignore it would report a result for other requests, or a pass of an SLO that was not checked.
+    """
+    usable = list(dict.fromkeys(name for kind in kinds for name in SETTINGS_OF_KIND[kind]))
+    usable += LOAD_SETTINGS * (set(kinds) != {"batch"})
+    for name in (*REQUEST_SETTINGS, *LOAD_SETTINGS):
+        if stated.get(name) and name not in usable:
+            others = f"it has {', '.join(usable)}" if usable else "it takes no requests"
+            raise InputError(
+                f"{name}: it does not apply to {subject}, of the kind "
+                f"{listed(dict.fromkeys(kinds))}; {others}"
+            )
+
+
+def complete_services(
+    catalogue: Catalogue,
+    services: Sequence[Service],
+    shared: Mapping[str, Any],
+    suite: Suite,
+    site: Site | None,
+    device_kind: DeviceKind,
+) -> list[Service]:
+    """Return the services with a name, a kind, an engine and each setting that their kind has.
+
+    `shared` holds the run's params. Each of those is the default for the services that it suits.
+    """
+    if (tenants := sum(each.count for each in services)) > MAX_TENANTS:
+        raise InputError(f"services: they are {tenants} tenants; a device takes {MAX_TENANTS}")
+    workloads = [catalogue.workload(each.model, site) for each in services]
+    kinds = [each.kind or workload.kind for each, workload in zip(services, workloads, strict=True)]
+    defaults = {name: shared[name] for name in REQUEST_SETTINGS if shared.get(name) is not None}
+    require_applicable(defaults, kinds, "any of the services")
+    names = _unique_names(services, workloads)
+    shared_engine = shared.get("engine") or suite.engine
+    completed = []
+    for service, name, kind, found in zip(services, names, kinds, workloads, strict=True):
+        workload = found.model_copy(update={"kind": kind})
+        try:
+            require_applicable(service.stated, [kind], workload.name)
+            suits = shared_engine and kind in catalogue.get(Engine, shared_engine).kinds
+            preferred = service.engine or (shared_engine if suits else None)
+            engine = choose_engine(catalogue, workload, device_kind, preferred)
+        except InputError as error:
+            raise InputError(f"the service {name}: {error}") from None
+        requests = request_defaults(workload, suite) | defaults
+        stated = {key: value for key, value in requests.items() if key in SETTINGS_OF_KIND[kind]}
+        stated |= {"concurrency": 1} if kind != "batch" and not service.rate else {}
+        stated |= service.stated
+        stated |= {"name": name, "model": workload.name, "kind": kind, "engine": engine.name}
+        completed.append(Service.parse(stated, f"the service {name}"))
+    return completed
+
+
+def _unique_names(services: Sequence[Service], workloads: Sequence[Workload]) -> list[str]:
+    """Return each service's name, which is by default the last part of its model's name."""
+    names = [
+        service.name.strip() or PurePosixPath(workload.name.partition("@")[0]).name
+        for service, workload in zip(services, workloads, strict=True)
+    ]
+    counts = Counter(map(canonical, names))
+    for name in names:
+        if counts[canonical(name)] > 1:
+            raise InputError(f"services: two are named {name}; give each a `name` of its own")
+        if re.search(r"[\x00-\x1f]", name):
+            raise InputError(f"services: the name {name!r:.80} holds a control character")
+    return names
