@@ -6,6 +6,7 @@ A million requests need about 12 GB of temporary disk space, and 8 GB of memory 
 import argparse
 import io
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -26,12 +27,21 @@ from cotenant.stack.state import SUPERUSER, WAREHOUSE_ROLE, StackState
 _ROOT = Path(__file__).parents[1]
 
 
+# The command prints its own peak memory. `ru_maxrss` would include that of the calling process.
+_MEASURED_COMMAND = """
+import atexit, pathlib, sys
+atexit.register(lambda: sys.stderr.write(pathlib.Path("/proc/self/status").read_text()))
+from cotenant.cli.main import main
+main()
+"""
+
+
 def run_command(*arguments: object, **environment: str) -> tuple[float, float, float]:
     """Run a command, and return its peak memory in MB, its CPU seconds and its wall seconds."""
     command = [
         sys.executable,
         "-c",
-        "from cotenant.cli.main import main; main()",
+        _MEASURED_COMMAND,
         *map(str, arguments),
     ]
     started, quiet = time.monotonic(), {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
@@ -41,7 +51,8 @@ def run_command(*arguments: object, **environment: str) -> tuple[float, float, f
     if status:
         sys.exit(messages.decode())
     cpu_s = usage.ru_utime + usage.ru_stime
-    return usage.ru_maxrss * 1024 / 1e6, cpu_s, time.monotonic() - started
+    peak_kib = int(re.findall(rb"VmHWM:\s*(\d+)", messages)[-1])
+    return peak_kib * 1024 / 1e6, cpu_s, time.monotonic() - started
 
 
 def new_warehouse_env(state: StackState) -> dict[str, str]:

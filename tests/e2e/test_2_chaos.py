@@ -154,6 +154,7 @@ def test_another_service_of_airflow_is_killed(stack, service):
         children = process.children(recursive=True)
         process.kill()
         await_exit(*children)
+        eventually(stack.is_answering, 120)
     assert run.get("/taskInstances/load/tries/1")["state"] == "success"
 
 

@@ -84,6 +84,12 @@ class RealStack:
         )
         self.cluster = Cluster(lambda: new_client_from_config(str(self.admin_kubeconfig)))
 
+    def is_answering(self):
+        try:
+            return self.http.get("/version").is_success
+        except httpx.TransportError:
+            return False
+
     def trigger(self, dag_id, **conf):
         body = {"logical_date": None, "conf": conf}
         answer = self.http.post(f"/dags/{dag_id}/dagRuns", json=body).raise_for_status()

@@ -8,7 +8,6 @@ what happens, and cotenant judges it.
 from __future__ import annotations
 
 import contextlib
-import http.client
 import json
 import os
 import subprocess
@@ -17,14 +16,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from http import HTTPStatus
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from cpu_work import CpuWork
 from cuda_driver import CudaError
 from cuda_work import cuda_work
 from pod_server import Action, Message, Outbox, serve
+from victim_clients import Exchange, ExchangeError, client_for
 
 _STOP_LIMIT_S = 20
 # A hog stops after this long, in case its caller has died.
@@ -33,11 +31,7 @@ _HOG_LIMIT_S = 900
 CORRECT = "correct"
 # A victim pauses this long after a failure, so that a dead server is not asked thousands of times.
 _PAUSE_S = 0.1
-_PROMPT = "Count to twenty."
 
-# An exchange is one request or compute step. It calls its argument whenever a piece of the answer
-# arrives, and returns the whole answer.
-Exchange = Callable[[Callable[[], None]], str]
 Opener = Callable[[], contextlib.AbstractContextManager[Exchange]]
 
 
@@ -115,7 +109,7 @@ class VictimWatcher:
 
 
 def _server(request: Message) -> Victim:
-    return Victim(lambda: contextlib.nullcontext(completion(**request)))
+    return Victim(lambda: contextlib.nullcontext(client_for(**request)))
 
 
 @contextlib.contextmanager
@@ -193,14 +187,6 @@ class Offender:
             if self._fault == "kill_busy" and "killed_ns" not in self._facts:
                 self._process.kill()
                 self._facts["killed_ns"] = time.time_ns()
-
-
-class ExchangeError(Exception):
-    """A victim's request or compute step failed."""
-
-    def __init__(self, message: str, code: int | None = None) -> None:
-        super().__init__(message)
-        self.code = code
 
 
 class Victim:
@@ -301,69 +287,6 @@ def _checked_exchange(step: Callable[[], bool]) -> Exchange:
         return CORRECT if is_right else "wrong"
 
     return exchange
-
-
-def completion(
-    url: str, model: str, tokens: int, limit_s: float, extra: Message | None = None
-) -> Exchange:
-    """Return a function that sends one streamed chat request, and returns the reply's text.
-
-    The request is always the same and greedy, so that a healthy server always gives the same text.
-    """
-    request = {
-        **(extra or {}),
-        "model": model,
-        "messages": [{"role": "user", "content": _PROMPT}],
-        "max_tokens": tokens,
-        "temperature": 0,
-        "ignore_eos": True,
-        # Without `min_tokens`, vLLM streams end-of-turn tokens as chunks without text.
-        "min_tokens": tokens,
-        "stream": True,
-    }
-
-    def exchange(tick: Callable[[], None]) -> str:
-        connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=limit_s)
-        headers = {"Content-Type": "application/json"}
-        try:
-            connection.request("POST", "/v1/chat/completions", json.dumps(request), headers)
-            return "".join(_pieces(connection.getresponse(), tick))
-        except (OSError, http.client.HTTPException, ValueError, LookupError) as error:
-            raise ExchangeError(repr(error)) from None
-        finally:
-            connection.close()
-
-    return exchange
-
-
-def _pieces(response: http.client.HTTPResponse, tick: Callable[[], None]) -> Iterator[str]:
-    """Yield the text of each chunk of a streamed reply, and call `tick` as it arrives."""
-    if response.status != HTTPStatus.OK:
-        text = response.read(200).decode(errors="replace")
-        raise ExchangeError(f"HTTP {response.status}: {text}", response.status)
-    has_text = False
-    for line in response:
-        field, _, data = line.strip().partition(b":")
-        if field != b"data":
-            continue
-        if data.strip() == b"[DONE]":
-            if has_text:
-                return
-            raise ExchangeError("the reply held no tokens")
-        event = json.loads(data)
-        if error := event.get("error"):
-            code = error.get("code") if isinstance(error, dict) else None
-            raise ExchangeError(str(error)[:200], code if isinstance(code, int) else None)
-        for delta in (choice["delta"] for choice in event["choices"]):
-            if (
-                text := delta.get("content")
-                or delta.get("reasoning_content")
-                or delta.get("reasoning")
-            ):
-                has_text = True
-                tick()
-                yield text
-    raise ExchangeError("the reply broke off")
 
 
 if __name__ == "__main__":

@@ -106,14 +106,18 @@ class PodConnection(http.client.HTTPConnection):
         self.sock.settimeout(self.timeout)
 
     def post(self, path: str, message: Mapping[str, object]) -> tuple[int, bytes]:
-        return self._exchange("POST", path, json.dumps(message))
+        return self.exchange(path, json.dumps(message).encode())
 
     def get(self, path: str) -> tuple[int, bytes]:
-        return self._exchange("GET", path, None)
+        return self.exchange(path, None)
 
-    def _exchange(self, method: str, path: str, body: str | None) -> tuple[int, bytes]:
+    def exchange(
+        self, path: str, body: bytes | None, content_type: str = "application/json"
+    ) -> tuple[int, bytes]:
+        """Send a POST, or a GET if there is no body, and return the reply's status and body."""
+        method, headers = ("POST", {"Content-Type": content_type}) if body else ("GET", {})
         try:
-            self.request(method, path, body, {"Content-Type": "application/json"} if body else {})
+            self.request(method, path, body, headers)
             response = self.getresponse()
             return response.status, response.read()
         except BaseException:

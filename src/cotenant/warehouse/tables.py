@@ -306,6 +306,7 @@ fault_trials = Table(
     Column("fired", Boolean),
     *(Column(name, Text) for name in ("reason", "proof", "device", "no_canary")),
     *(Column(name, BigInteger) for name in ("injected_ns", "watched_until_ns")),
+    Column("offender_service", Text),
     Index(
         "fault_trials_one_current_per_case",
         *("run_id", "fault", "victim", "trial"),
@@ -328,6 +329,7 @@ fault_neighbours = Table(
     *(Column(name, Double) for name in ("longest_stall_ms", "baseline_stall_ms")),
     *(Column(name, Double) for name in ("slowdown", "recovery_s")),
     Column("xids", ARRAY(Integer)),
+    Column("service", Text),
 )
 
 

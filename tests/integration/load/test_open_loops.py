@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from cotenant.benchmark.deploy.aiperf_config import WARMUP_PHASE
-from cotenant.benchmark.deploy.deployment import why_no_completion
+from cotenant.benchmark.deploy.readiness import why_no_answer
 from cotenant.benchmark.metrics.pod_output import parse_phase
 from cotenant.benchmark.metrics.point_values import point_values
 from cotenant.benchmark.metrics.validity import GENERATOR_FLAGS
@@ -59,7 +59,7 @@ def test_an_overload_is_sent_in_full_and_leaves_no_backlog(tmp_path, own_templat
 
         def probe(_):
             dial = lambda: socket.create_connection(busy.server_address)  # noqa: E731
-            return why_no_completion(PodConnection(dial, 30), "any")
+            return why_no_answer(PodConnection(dial, 30), plan())
 
         assert not busy.queue.is_empty
         assert await_no_backlog(loads, probe)

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from fault_agent import completion
+from victim_clients import completion
 
 from cotenant.benchmark.deploy.aiperf_config import WARMUP_PHASE
 from cotenant.benchmark.metrics.engine import cache_counters, kv_cache_tokens

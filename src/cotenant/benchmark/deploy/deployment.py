@@ -1,9 +1,5 @@
-"""Watches and talks to the pods of one attempt while they run on the cluster.
+"""Watches and talks to the pods of one attempt while they run on the cluster."""
 
-A server counts as ready when it completes a request, since health pages answer even when it cannot.
-"""
-
-import json
 import socket
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -12,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from http import HTTPStatus
 
+from cotenant.benchmark.deploy.readiness import sample_request, why_no_answer, why_unanswered
 from cotenant.benchmark.evidence.checks import Observation
 from cotenant.benchmark.metrics.engine import log_excerpt, stated_version
 from cotenant.benchmark.plan.run_plan import RunPlan, Tenant
@@ -54,40 +51,10 @@ from cotenant.kube.pods import (
     frontend_of,
 )
 
-_PROBE_TOKENS = 4
-_PROBE_PROMPT = "Count to ten."
-
 _COMPLETION_LIMIT_S = 30
 _POLL_S = 0.25
 
 _VOLCANO_MEMORY = "volcano.sh/vgpu-memory"
-
-
-def why_no_completion(
-    connection: PodConnection, model: str, tokens: int = _PROBE_TOKENS, prompt: str = _PROBE_PROMPT
-) -> str | None:
-    """Send one chat request. Return None if the server produced tokens, or else why it did not."""
-    request = {
-        "model": model,
-        "messages": [{"role": "user", "content": prompt}],
-        "max_tokens": tokens,
-        "ignore_eos": True,
-    }
-    try:
-        status, body = connection.post("/v1/chat/completions", request)
-    except TimeoutError:
-        return f"no completion within {connection.timeout} s"
-    except BROKEN_CONNECTION:
-        return "its port does not answer"
-    text = body.decode(errors="replace")
-    if status != HTTPStatus.OK:
-        return f"it answers HTTP {status}: {text[:200]}"
-    try:
-        if json.loads(text)["usage"]["completion_tokens"] > 0:
-            return None
-    except (ValueError, KeyError, TypeError):
-        pass
-    return f"its answer holds no tokens: {text[:200]}"
 
 
 class AttemptPods:
@@ -177,8 +144,7 @@ class AttemptPods:
             self._operated_object(tenant) if self._is_operated(tenant) else self.live_pod(tenant)
         )
         since = datetime.fromisoformat(created["metadata"]["creationTimestamp"])
-        place = next(each.index for each in self._plan.tenants if each.name == tenant)
-        limit_s = self._plan.for_tenant_at(place).startup_limit_s
+        limit_s = (plan := self._plan.for_tenant(tenant)).startup_limit_s
         pull_limit_s = self._plan.site.image_pull_limit_s
         reason: str | None
         advice = ""
@@ -188,7 +154,8 @@ class AttemptPods:
             reason, limit_s = "its container has not started", pull_limit_s
             advice = ". If its image takes longer to pull, raise the site's `image_pull_limit_s`"
         else:
-            reason = self.why_no_completion(tenant)
+            with self._connection(tenant) as connection:
+                reason = why_no_answer(connection, plan)
             # An operator's pods start anew when they crash, which must not prolong this for ever.
             since = min(max(filter(None, starts)), since + timedelta(seconds=pull_limit_s))
         if reason and (datetime.now(UTC) - since).total_seconds() > limit_s:
@@ -196,27 +163,33 @@ class AttemptPods:
             raise self._failure(tenant, message)
         return reason
 
-    def why_no_completion(self, tenant: str, tokens: int = _PROBE_TOKENS) -> str | None:
-        """Send the tenant one request. Return None if it produced tokens, or else why not."""
-        with self.client(tenant, tokens) as request:
-            return request()
-
     @contextmanager
-    def client(self, tenant: str, tokens: int) -> Iterator[Callable[..., str | None]]:
-        """Yield a function that sends a prompt, and returns None or why the request failed.
+    def client(self, tenant: str, tokens: int) -> Iterator[Callable[[str], str | None]]:
+        """Yield a function that sends a text, and returns None or why the request failed.
 
-        Its requests share one port-forward.
+        A chat model is asked for `tokens`. The requests share one port-forward.
         """
-        dial = self._dial(self._frontend(tenant), self._plan.engine.port)
-        with closing(PodConnection(dial, _COMPLETION_LIMIT_S + tokens // 4)) as connection:
-            yield partial(
-                why_no_completion, connection, self._plan.workload_of(tenant).name, tokens
+        plan = self._plan.for_tenant(tenant)
+        size = {"tokens": tokens, "inputs": plan.params.inputs or 1}
+        with self._connection(tenant, tokens) as connection:
+            yield lambda text: why_unanswered(
+                connection, plan.workload.kind, sample_request(plan, text, **size)
             )
 
-    def why_not_serving(self, tenant: str, tokens: int) -> str | None:
-        """Return why the tenant produces no tokens, or None. Raise an error if its pod has died."""
+    def why_not_serving(self, tenant: str) -> str | None:
+        """Return why the tenant does not answer a request of the load's size, or None.
+
+        Raise an error if its pod has died.
+        """
         self.live_pod(tenant)
-        return self.why_no_completion(tenant, tokens)
+        plan = self._plan.for_tenant(tenant)
+        with self._connection(tenant, plan.params.output_tokens) as connection:
+            return why_no_answer(connection, plan, full=True)
+
+    def _connection(self, tenant: str, tokens: int = 0) -> closing[PodConnection]:
+        """Return a connection to a tenant's server that waits long enough for `tokens`."""
+        dial = self._dial(self._frontend(tenant), self._plan.for_tenant(tenant).engine.port)
+        return closing(PodConnection(dial, _COMPLETION_LIMIT_S + tokens // 4))
 
     def await_ready(self, tenant: str, on_poll: Callable[[], None] = lambda: None) -> None:
         """Wait until the tenant completes a request, and call `on_poll` between the tries."""
@@ -227,17 +200,19 @@ class AttemptPods:
 
     def metrics_page(self, tenant: str) -> str | None:
         """Return the engine's metrics page, or None if it has none or does not answer."""
-        if not (metrics := self._plan.engine.metrics):
+        engine = self._plan.for_tenant(tenant).engine
+        if not (metrics := engine.metrics):
             return None
-        return self._page(tenant, metrics.port or self._plan.engine.port, metrics.path)
+        return self._page(tenant, metrics.port or engine.port, metrics.path)
 
     def engine_version(self, tenant: str) -> str | None:
         """Return the version that the tenant's engine states, or None if it states none in time."""
-        engine, text = self._plan.engine, None
+        plan = self._plan.for_tenant(tenant)
+        engine, text = plan.engine, None
         if engine.version_page:
             text = self._page(self._frontend(tenant), engine.port, engine.version_page)
         elif engine.version_args:
-            command = [self._plan.engine_runtime.program, *engine.version_args]
+            command = [plan.engine_runtime.program, *engine.version_args]
             with suppress(CommandTimeoutError):
                 text = self.execute(tenant, command)
         return stated_version(text or "", engine.version_pattern)
@@ -246,7 +221,7 @@ class AttemptPods:
         """Return the URL at which other pods reach the tenant's server."""
         address = self.live_pod(self._frontend(tenant))["status"]["podIP"]
         host = f"[{address}]" if ":" in address else address
-        return f"http://{host}:{self._plan.engine.port}"
+        return f"http://{host}:{self._plan.for_tenant(tenant).engine.port}"
 
     def await_running(self, part: str) -> None:
         """Wait until the pod named `part` runs, for at most the site's `image_pull_limit_s`."""

@@ -12,13 +12,14 @@ from typing import Literal
 
 from cotenant.benchmark.deploy.manifests import tenant_objects, tenant_pod
 from cotenant.benchmark.metrics.gpu_state import parse_host_view
+from cotenant.benchmark.plan.offender import offender_cap_mib, offender_of
 from cotenant.benchmark.plan.run_plan import RunPlan, Tenant, needs_instance
 from cotenant.benchmark.plan.tenants import resized_for_restart
 from cotenant.benchmark.run import RunAttempt
 from cotenant.benchmark.steps.deploy import fitted_to_node, mps_access, start_mps, start_tenant
 from cotenant.common.errors import CotenantError
 from cotenant.common.retry import wait_until
-from cotenant.config.faults import Fault, VictimKind
+from cotenant.config.faults import Fault, FaultCase, VictimKind
 from cotenant.config.templates import Runtime
 from cotenant.kube.agents import PYTHON, Agent, agent_command, agent_pod, with_programs
 from cotenant.kube.cleanup import remove_parts
@@ -55,13 +56,14 @@ class FaultTrialPods:
             tenant.name: "server" for tenant in self._plan.tenants
         }
         self._present[LOAD] = "other"
+        self.offender = self._plan.tenants[-1]
         self._mps_is_dirty = False
         self._why_no_canary: str | None = None
 
     @property
     def neighbours(self) -> list[Tenant]:
         """All tenants except the one that injects the fault, in the order in which they start."""
-        return [each for each in self._plan.start_order if each.name != self._plan.offender.name]
+        return [each for each in self._plan.start_order if each.name != self.offender.name]
 
     def mark_mps_dirty(self) -> None:
         """Make the next `restore` restart the MPS daemon and its clients, if there is a daemon."""
@@ -76,14 +78,15 @@ class FaultTrialPods:
         for part in leaving:
             del self._present[part]
 
-    def restore(self, kind: VictimKind) -> dict[str, float]:
+    def restore(self, case: FaultCase) -> dict[str, float]:
         """Reset the pods for the next fault trial, and return each new one's start-up seconds.
 
-        The fault-injecting pod is removed, and every other tenant is left running as `kind`: a
-        model server or a compute loop. The seconds, by tenant name, include the clean-up, but not
-        the wait for the other tenants.
+        The fault-injecting pod is removed, and every other tenant is left running as the trial's
+        kind of victim: a model server or a compute loop. The seconds, by tenant name, include the
+        clean-up, but not the wait for the other tenants.
         """
-        started = time.monotonic()
+        started, kind = time.monotonic(), case.victim
+        self.offender = offender_of(self._plan, case)
         to_replace = [
             each.name
             for each in self.neighbours
@@ -92,9 +95,9 @@ class FaultTrialPods:
             or not self._attempt.pods.is_running(each.name)
         ]
         # If the mode cannot pin a pod to a GPU, a new pod may land on the canary's GPU.
-        is_placed = self._plan.offender.grant.pinned or needs_instance(self._plan.offender)
+        is_placed = self.offender.grant.pinned or needs_instance(self.offender)
         blocking = [] if is_placed else [CANARY]
-        self.remove([LOAD, self._plan.offender.name, *to_replace, *blocking])
+        self.remove([LOAD, self.offender.name, *to_replace, *blocking])
         if self._mps_is_dirty:
             self._delete([MPS])
             start_mps(self._attempt, self._create)
@@ -109,9 +112,9 @@ class FaultTrialPods:
         }
 
     def start_offender(self, fault: Fault) -> None:
-        """Start the fault-injecting pod in place of the last tenant, and wait until it is ready."""
+        """Start the fault-injecting pod in its tenant's place, and wait until it is ready."""
         attempt = self._attempt
-        tenant = fitted_to_node(attempt, self._plan.offender)
+        tenant = fitted_to_node(attempt, self.offender)
         pod = offender_pod(self._plan, attempt.identity, tenant, fault, mps_access(attempt, tenant))
         self._present[tenant.name] = "other"
         start_tenant(attempt, tenant, [pod], self._create)
@@ -202,7 +205,7 @@ def offender_pod(
     settings = {"role": "offender", "fault": fault}
     if plan.on_gpu:
         return _in_place_of(plan, attempt, tenant, settings, mps)
-    cap_mib = plan.offender_cap_mib
+    cap_mib = offender_cap_mib(plan, tenant)
     threads = _HOG_THREADS_PER_CORE * len(plan.site.device.cores)
     settings_on_cpu = {**settings, "cap_mib": cap_mib, "hog_threads": threads}
     capped = {"resources": {kind: {"memory": f"{cap_mib}Mi"} for kind in ("requests", "limits")}}

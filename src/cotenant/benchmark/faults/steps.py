@@ -4,6 +4,7 @@ A trial records a baseline, injects the fault, watches the neighbours for a set 
 whether each can still complete a request.
 """
 
+import base64
 import logging
 import time
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from typing import Any
 
 import msgspec
 
+from cotenant.benchmark.deploy.readiness import sample_request
 from cotenant.benchmark.faults.pods import FaultTrialPods
 from cotenant.benchmark.faults.store import FaultRows, TrialResult
 from cotenant.benchmark.faults.verdicts import (
@@ -29,6 +31,7 @@ from cotenant.benchmark.faults.verdicts import (
     span_of,
 )
 from cotenant.benchmark.metrics.gpu_state import parse_host_view
+from cotenant.benchmark.plan.offender import offender_cap_mib, offender_of
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.run import RunAttempt, store_samples
 from cotenant.benchmark.steps.evidence import TrialEvidence, take_evidence, verify_trial_pods
@@ -42,6 +45,8 @@ from cotenant.kube.pods import CANARY, COLLECTOR, MPS, WATCHER, Create, frontend
 
 logger = logging.getLogger(__name__)
 _REPLY_TOKENS = 16
+# An embedding or reranking request is large enough that the server, not the watcher, does the work.
+_TEXT_WORDS, _INPUTS = 32, 8
 _COMPLETION_LIMIT_S = 30
 # One completion warms a server up, and two more show whether its output is always the same.
 _BASELINE_COMPLETIONS = 3
@@ -76,7 +81,7 @@ def _inject_faults(attempt: RunAttempt, create: Create) -> None:
     cases = [case for case in plan.fault_cases if case not in settled]
     for case in cases:
         attempt.require_store()
-        trial_pods.restore(case.victim)
+        trial_pods.restore(case)
         result = _run_trial(attempt, trial_pods, case)
         with attempt.pods.agent(COLLECTOR) as collector:
             store_samples(attempt, collector)
@@ -95,15 +100,15 @@ def _inject_faults(attempt: RunAttempt, create: Create) -> None:
 
 def _run_trial(attempt: RunAttempt, trial_pods: FaultTrialPods, case: FaultCase) -> TrialResult:
     """Run one fault trial: start the faulty pod, verify the mode, inject, and judge the harm."""
-    plan = attempt.plan
+    plan, offender = attempt.plan, trial_pods.offender
     trial_pods.start_offender(case.fault)
-    evidence = verify_trial_pods(attempt)
+    evidence = verify_trial_pods(attempt, offender)
     findings = msgspec.json.encode(evidence.findings)
     attempt.save_if_possible("observation", f"faults/{case.name}/evidence.json", findings)
     if reason := _why_not_injectable(evidence, needs_consent(case.fault, plan.on_gpu)):
         return TrialResult("inconclusive", f"it was not injected: {reason}")
     devices = dict(evidence.devices)
-    device, no_canary = devices.pop(plan.offender.name), None
+    device, no_canary = devices.pop(offender.name), None
     # Tenants on other GPUs already serve as canaries.
     if set(devices.values()) == {device}:
         canary_device, no_canary = trial_pods.add_canary(device)
@@ -128,8 +133,11 @@ def _run_trial(attempt: RunAttempt, trial_pods: FaultTrialPods, case: FaultCase)
         _neighbour(attempt, name, own, own == device, harms[name], xids.get(uuids.get(own, "")))
         for name, own in devices.items()
     ]
-    proof = prove(case.fault, watch.facts, None if plan.on_gpu else plan.offender_cap_mib)
-    return TrialResult(*judge_trial(proof, neighbours), proof, device, span, no_canary, neighbours)
+    proof = prove(
+        case.fault, watch.facts, None if plan.on_gpu else offender_cap_mib(plan, offender)
+    )
+    verdict, service = judge_trial(proof, neighbours), plan.service_at(offender.index).name
+    return TrialResult(*verdict, proof, device, span, no_canary, neighbours, service)
 
 
 class _TrialWatch:
@@ -148,7 +156,7 @@ class _TrialWatch:
         stack: ExitStack,
     ) -> None:
         self._attempt, self._case, self._servers = attempt, case, servers
-        self._offender_name = attempt.plan.offender.name
+        self._offender_name = offender_of(attempt.plan, case).name
         parts = [COLLECTOR, self._offender_name, *loops, *([WATCHER] if servers else [])]
         self._agents = {part: stack.enter_context(attempt.pods.agent(part)) for part in parts}
         self._collector = self._agents.pop(COLLECTOR)
@@ -163,11 +171,8 @@ class _TrialWatch:
     def baseline(self) -> str | None:
         """Load the other tenants before the fault, and return why they are unhealthy, or None."""
         plan, pods = self._attempt.plan, self._attempt.pods
-        tokens = min(_REPLY_TOKENS, plan.params.output_tokens)
-        request = {"limit_s": _COMPLETION_LIMIT_S, "tokens": tokens, "extra": plan.engine.request}
         servers = {
-            name: request | {"model": plan.workload_of(name).name, "url": pods.url(name)}
-            for name in self._servers
+            name: victim_request(plan.for_tenant(name), pods.url(name)) for name in self._servers
         }
         for part, agent in self._agents.items():
             agent.call("begin", trial=self._case.name, servers=servers if part == WATCHER else {})
@@ -271,6 +276,25 @@ class _TrialWatch:
         self._attempt.save_if_possible("records", f"faults/{self._case.name}/{part}.json", content)
 
 
+def victim_request(plan: RunPlan, url: str) -> dict[str, Any]:
+    """Return the settings with which the watcher pod keeps one tenant at work.
+
+    `plan` is that tenant's, as `RunPlan.for_tenant` gives it.
+    """
+    kind, params = plan.workload.kind, plan.params
+    common = {"kind": kind, "url": url, "limit_s": _COMPLETION_LIMIT_S}
+    if kind == "chat":
+        tokens = min(_REPLY_TOKENS, params.output_tokens)
+        extra = plan.engine.request
+        return common | {"model": plan.workload.name, "tokens": tokens, "extra": extra}
+    if kind == "batch":
+        return common
+    text = " ".join(["word"] * min(_TEXT_WORDS, params.input_tokens))
+    path, body, content_type = sample_request(plan, text, inputs=_INPUTS)
+    encoded = base64.b64encode(body or b"").decode()
+    return common | {"path": path, "body_base64": encoded, "content_type": content_type}
+
+
 def _fault_rows(attempt: RunAttempt) -> FaultRows:
     return FaultRows(attempt.job.warehouse, attempt.job.id, attempt.number)
 
@@ -323,7 +347,9 @@ def _neighbour(
     attempt: RunAttempt, name: str, device: str, shares: bool, harm: Harm, xids: list[int] | None
 ) -> Neighbour:
     exit_code = (termination_of(attempt.pods.pod(name)) or {}).get("exitCode")
-    return Neighbour(name, "victim" if shares else "canary", device, harm, exit_code, xids)
+    plan = attempt.plan
+    service = next((plan.service_at(t.index).name for t in plan.tenants if t.name == name), None)
+    return Neighbour(name, "victim" if shares else "canary", device, harm, exit_code, xids, service)
 
 
 def _replace_harmed(
@@ -342,7 +368,7 @@ def _replace_harmed(
     trial_pods.remove({CANARY, *(each.name for each in attempt.plan.tenants)} - healthy)
     if dead := [each.name for each in result.neighbours if not each.harm.survived]:
         removal_s = time.monotonic() - started
-        for name, start_s in trial_pods.restore(case.victim).items():
+        for name, start_s in trial_pods.restore(case).items():
             if name in dead:
                 _fault_rows(attempt).note_replacement(case, name, removal_s + start_s)
 

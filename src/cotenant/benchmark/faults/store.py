@@ -25,6 +25,7 @@ class TrialResult:
     span: Span | None = None
     no_canary: str | None = None
     neighbours: Sequence[Neighbour] = ()
+    offender_service: str | None = None
 
 
 class FaultRows:
@@ -66,6 +67,7 @@ class FaultRows:
                     injected_ns=span.injected_ns if span else None,
                     watched_until_ns=span.until_ns if span else None,
                     no_canary=_storable(result.no_canary),
+                    offender_service=result.offender_service,
                 )
             )
             for each in result.neighbours:
@@ -87,6 +89,7 @@ class FaultRows:
 def _row(neighbour: Neighbour) -> dict[str, object]:
     return asdict(neighbour.harm) | {
         "neighbour": neighbour.name,
+        "service": neighbour.service,
         "role": neighbour.role,
         "device": neighbour.device,
         "effect": neighbour.harm.effect,

@@ -151,6 +151,7 @@ class Neighbour:
     harm: Harm
     exit_code: int | None = None
     xids: list[int] | None = None
+    service: str | None = None
 
 
 def judge_trial(proof: Proof, neighbours: Sequence[Neighbour]) -> tuple[Verdict, str | None]:

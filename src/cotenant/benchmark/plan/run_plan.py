@@ -64,7 +64,6 @@ _UNLESS_CLAIMED: dict[CheckName, CheckName] = {
 PROMPT_MAKING_LIMIT_S = 300
 # The time for servers to work off the requests that an overload has left with them.
 BACKLOG_LIMIT_S = 900
-_OFFENDER_CAP_MIB = 1024
 _OPTIONAL_SETTINGS = [name for name in REQUEST_SETTINGS if not name.endswith("_tokens")]
 # A mode writes this as the value of a variable in its `container.env`.
 INSTANCE_PLACEHOLDER = "MIG-of-this-tenant"
@@ -284,20 +283,6 @@ class RunPlan(Model):
         """Return why this run cannot inject a fault, or None if it can."""
         own_mps = self.mode.mps_daemon is not None
         return why_not_applicable(fault, self.params.tenants, self.on_gpu, own_mps)
-
-    @property
-    def offender(self) -> Tenant:
-        """The tenant whose place and share the faulty process takes in a fault trial."""
-        return self.tenants[-1]
-
-    @property
-    def offender_cap_mib(self) -> int:
-        """The memory limit of the fault-injecting pod on a CPU site.
-
-        It is the mode's limit, or else one that protects the host.
-        """
-        share_mib = int(self.offender.share * self.site.device.memory_mib)
-        return self.offender.grant.memory_limit_mib or max(128, min(share_mib, _OFFENDER_CAP_MIB))
 
     @property
     def devices(self) -> list[Device]:

@@ -101,12 +101,11 @@ def deploy_tenants(attempt: RunAttempt, create: Create) -> None:
 
 def record_tenants(attempt: RunAttempt) -> None:
     """Record each ready tenant's pod UID and KV cache size, and the engine's version."""
-    metrics = attempt.plan.engine.metrics
     for name in (tenant.name for tenant in attempt.plan.tenants):
-        size = None
-        if metrics and (page := attempt.pods.metrics_page(name)):
+        size, plan = None, attempt.plan.for_tenant(name)
+        if (metrics := plan.engine.metrics) and (page := attempt.pods.metrics_page(name)):
             attempt.artifacts.add("observation", f"metrics/{name}.txt", page.encode())
-            size = kv_cache_tokens(page, metrics)
+            size = kv_cache_tokens(page, metrics) if plan.workload.kind == "chat" else None
         uid = attempt.pods.live_pod(name)["metadata"]["uid"]
         attempt.measurements.tenants.note(name, pod_uid=uid, kv_cache_tokens=size)
     _record_engine(attempt)
@@ -173,7 +172,14 @@ def _save_trace(attempt: RunAttempt) -> None:
 
 def _record_engine(attempt: RunAttempt) -> None:
     plan = attempt.plan
-    engine_version = attempt.pods.engine_version(plan.tenants[0].name) or UNKNOWN_VERSION
+    # One tenant of each engine is asked.
+    asked = {plan.for_tenant(each.name).engine.name: each.name for each in reversed(plan.tenants)}
+    versions = {
+        engine: attempt.pods.engine_version(tenant) or UNKNOWN_VERSION
+        for engine, tenant in sorted(asked.items())
+    }
+    named = "; ".join(f"{engine}: {stated}" for engine, stated in versions.items())
+    engine_version = named if len(versions) > 1 else versions[plan.engine.name]
     images = dict.fromkeys(image_of(attempt, each.name) for each in plan.tenants)
     tuning = {"engine_tuning": plan.engine_tuning} if plan.engine_tuning else {}
     attempt.add_versions({"engine": engine_version, "engine_image": ",".join(images), **tuning})

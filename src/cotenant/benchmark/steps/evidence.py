@@ -17,6 +17,7 @@ from cotenant.benchmark.evidence.gpu_checks import inventory_problems, judge_gpu
 from cotenant.benchmark.evidence.gpu_observations import GpuObservations, SmUse
 from cotenant.benchmark.metrics.gpu_state import IDLE_SNAPSHOT, parse_host_view
 from cotenant.benchmark.plan.estimate import SOLO_LOAD_S
+from cotenant.benchmark.plan.offender import offender_cap_mib
 from cotenant.benchmark.plan.run_plan import RunPlan, Tenant
 from cotenant.benchmark.plan.serving import CHAT_TEMPLATE_TOKENS
 from cotenant.benchmark.run import Run, RunAttempt, store_samples
@@ -67,12 +68,14 @@ def take_evidence(run: Run, stage: Stage) -> None:
             )
 
 
-def verify_trial_pods(attempt: RunAttempt) -> TrialEvidence:
+def verify_trial_pods(attempt: RunAttempt, offender: Tenant) -> TrialEvidence:
     """Run the mode's checks on a fault trial's pods, since a new pod may escape the mode."""
     plan = attempt.plan
     observations = attempt.pods.observe(attempt.job.programs["cpu_state.sh"])
     if not plan.on_gpu:
-        findings = judge([*plan.tenants[:-1], _offender_with_memory_check(plan)], observations)
+        capped = _with_memory_check(plan, offender)
+        tenants = [capped if each.name == offender.name else each for each in plan.tenants]
+        findings = judge(tenants, observations)
         return TrialEvidence(findings, dict.fromkeys(observations, plan.site.device.name))
     observed = _observe_gpus(attempt, observations)
     devices = {view.tenant.name: view.device.name for view in observed.views if view.device}
@@ -133,15 +136,15 @@ def _observe_gpus(attempt: RunAttempt, observations: Mapping[str, Observation]) 
     return GpuObservations(attempt.plan, observations, inspection, clients)
 
 
-def _offender_with_memory_check(plan: RunPlan) -> Tenant:
+def _with_memory_check(plan: RunPlan, offender: Tenant) -> Tenant:
     """Return the fault-injecting tenant with a check of its memory limit, if the node has limits.
 
     Without cgroup limits, only that process's own limit on its address space applies.
     """
-    checks = [check for check in plan.offender.evidence if check.check != "memory_limit"]
+    checks = [check for check in offender.evidence if check.check != "memory_limit"]
     if "limits" not in plan.site.lacks:
-        checks.append(Check(check="memory_limit", expect=plan.offender_cap_mib))
-    return plan.offender.model_copy(update={"evidence": checks})
+        checks.append(Check(check="memory_limit", expect=offender_cap_mib(plan, offender)))
+    return offender.model_copy(update={"evidence": checks})
 
 
 def _sm_use_alone(attempt: RunAttempt, collector: Agent) -> dict[str, list[SmUse]]:

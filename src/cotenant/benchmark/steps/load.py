@@ -381,9 +381,7 @@ def _run_batch(
         attempt.require_current()
         for tenant in tenants:
             pods.live_pod(tenant)
-        if level.arrival != "closed" and await_no_backlog(
-            loads, lambda tenant: pods.why_not_serving(tenant, plan.params.output_tokens), on_poll
-        ):
+        if level.arrival != "closed" and await_no_backlog(loads, pods.why_not_serving, on_poll):
             counters = _cache_counters(attempt)
         pending.pop()
     batch.finish()

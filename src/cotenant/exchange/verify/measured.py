@@ -31,6 +31,7 @@ from cotenant.benchmark.metrics.point_values import point_values
 from cotenant.benchmark.metrics.records import TenantLoad
 from cotenant.benchmark.metrics.request_metrics import WorkRates
 from cotenant.benchmark.metrics.validity import BUSY_HOST, flag_other_work
+from cotenant.benchmark.plan.offender import offender_cap_mib, offender_of
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.store.measurements import OBSERVED, Stage, request_rows
 from cotenant.benchmark.store.runs import describe_run
@@ -252,7 +253,7 @@ def _check_trials(contents: Contents, attempt: Row, plan: RunPlan, found: Findin
             for each in records
             if each["name"].startswith(folder)
         }
-        if plan.offender.name in files:
+        if offender_of(plan, case).name in files:
             _check_trial(contents, trial, files, plan, found, source)
         elif trial["verdict"] not in ("not_applicable", "inconclusive"):
             if has_failed:
@@ -276,7 +277,8 @@ def _check_trial(
     This covers whether the fault fired, its effect on each neighbour, and the verdict.
     """
     rows = contents.rows("fault_neighbours", trial_id=trial["trial_id"])
-    facts = msgspec.json.decode(files.pop(plan.offender.name), type=OffenderFacts)
+    offender = offender_of(plan, FaultCase(trial["victim"], trial["fault"], trial["trial"]))
+    facts = msgspec.json.decode(files.pop(offender.name), type=OffenderFacts)
     injected_ns = facts.injected_ns or trial["injected_ns"]
     at_work_ns = facts.busy_ns if trial["fault"] in HOGS and facts.busy_ns else injected_ns
     until_ns = max(facts.stopped_ns or trial["watched_until_ns"], facts.ended_ns or 0)
@@ -302,7 +304,7 @@ def _check_trial(
             found.skip("fault_neighbours.recovery_s of the dead", "it was timed as the run went on")
         found.compare("fault_neighbours", row, expected, source)
         neighbours.append(neighbour)
-    proof = prove(trial["fault"], facts, None if plan.on_gpu else plan.offender_cap_mib)
+    proof = prove(trial["fault"], facts, None if plan.on_gpu else offender_cap_mib(plan, offender))
     verdict, _ = judge_trial(proof, neighbours)
     if trial["verdict"] == "inconclusive" and rests_on_speed(trial["fault"], verdict):
         end = time_of(until_ns)

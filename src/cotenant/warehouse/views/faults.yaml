@@ -37,6 +37,7 @@ views:
       injected_at: When the offender was told to act, by the node's clock.
       watched_until: When the observation ended. An offender that hogs a resource was stopped then.
       no_canary: Why there was no canary (a neighbour on another device); NULL if there was one.
+      offender_service: The service whose place and share the offender took.
 
   fault_neighbours:
     grain: "One row per neighbour of the offender in a trial. Key: trial_id, neighbour."
@@ -75,6 +76,7 @@ views:
         one, or 0 if none was bad. For a neighbour that died, how long its replacement took to
         complete a request.
       xids: The XID errors of its GPU during the trial; NULL on a CPU, or if NVML cannot tell.
+      service: The service that it is, or whose place a loop took.
 
   faults:
     grain: >-
@@ -123,3 +125,29 @@ views:
       worst_slowdown: The highest slowdown of any surviving victim.
       longest_recovery_s: The longest recovery time of any victim.
       reason: Why trials are not conclusive, or why the fault does not apply.
+
+  service_faults:
+    grain: >-
+      What each fault did to each service: one row per service that was a victim in a conclusive
+      trial. Key: run_id, fault, victim, service.
+    from: >-
+      (SELECT f.run_id, f.study_id, f.arm, f.mode, f.origin, f.device_kind, f.fault, f.victim,
+         n.service, string_agg(DISTINCT f.offender_service, ', ') AS offender_service,
+         (array_agg(e.verdict ORDER BY {{ fault_verdict_rank_sql("e.verdict") }}))[1] AS verdict,
+         count(DISTINCT f.trial_id) AS trials, max(n.slowdown) AS slowdown,
+         sum(n.failed_requests)::bigint AS failed_requests, max(n.recovery_s) AS longest_recovery_s
+       FROM results.fault_trials f JOIN store.fault_neighbours n USING (trial_id)
+         JOIN (VALUES ('unharmed', 'isolated'), ('slowed', 'slowed'), ('disturbed', 'disturbed'),
+                      ('died', 'fatal')) e (effect, verdict) USING (effect)
+       WHERE n.role = 'victim' AND n.service IS NOT NULL
+         AND f.verdict IN ('isolated', 'slowed', 'disturbed', 'fatal')
+       GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9) t
+    columns:
+      (case): *case
+      service: The service that was the victim.
+      offender_service: The services whose place the offender took in these trials.
+      verdict: "The worst effect on any of its tenants: fatal, disturbed, slowed or isolated."
+      trials: The conclusive trials in which it was a victim.
+      slowdown: The highest slowdown of any of its tenants that survived.
+      failed_requests: Its failed requests in those trials.
+      longest_recovery_s: The longest recovery time of any of its tenants.

@@ -5,9 +5,10 @@ from datetime import UTC, datetime
 
 import pytest
 
-from cotenant.benchmark.deploy.deployment import why_no_completion
+from cotenant.benchmark.deploy.readiness import why_no_answer
 from cotenant.kube.agents import PodConnection
 from cotenant.kube.pod_status import fatal_problem, set_up_problem
+from tests.support.builders import plan
 from tests.support.stub_server import stub_server
 
 NOW = datetime(2030, 1, 1, 0, 1, tzinfo=UTC)
@@ -59,7 +60,7 @@ def test_a_pod_that_cannot_run_is_distinguished_from_a_slow_one(status, cause):
     ("behaviour", "reason"),
     [
         ({}, None),
-        ({"hangs": True}, "no completion"),
+        ({"hangs": True}, "no answer"),
         ({"fails": lambda _: True}, "HTTP 500"),
         ({"tokens": 0}, "no tokens"),
     ],
@@ -70,7 +71,7 @@ def test_only_a_real_completion_is_ready(behaviour, reason):
         connection = PodConnection(
             lambda: socket.create_connection(server.server_address), timeout_s
         )
-        found = why_no_completion(connection, "m")
+        found = why_no_answer(connection, plan())
     assert_names(found, reason)
 
 

@@ -92,8 +92,8 @@ def test_an_offender_and_a_loop_get_exactly_a_tenants_place_and_share(mode, opti
 
     own = tenant_pod(run_plan, ATTEMPT, run_plan.tenants[-1])
     for pod in (
-        offender_pod(run_plan, ATTEMPT, run_plan.offender, "oom", None),
-        loop_pod(run_plan, ATTEMPT, run_plan.offender, None),
+        offender_pod(run_plan, ATTEMPT, run_plan.tenants[-1], "oom", None),
+        loop_pod(run_plan, ATTEMPT, run_plan.tenants[-1], None),
     ):
         assert without_program(pod) == without_program(own)
         assert container(pod)["command"][:6] == container(own)["command"][:6]
@@ -110,7 +110,7 @@ def test_an_offender_and_a_loop_get_exactly_a_tenants_place_and_share(mode, opti
 )
 def test_a_cpu_offender_always_has_a_memory_cap(mode, cap_mib, cores):
     run_plan = plan(mode)
-    own = container(offender_pod(run_plan, ATTEMPT, run_plan.offender, "oom", None))
+    own = container(offender_pod(run_plan, ATTEMPT, run_plan.tenants[-1], "oom", None))
     assert own["resources"]["limits"]["memory"] == f"{cap_mib}Mi"
     assert json.loads(own["command"][-1])["cap_mib"] == cap_mib
     assert own["command"][:3] == ["taskset", "--cpu-list", cores]

@@ -1,4 +1,4 @@
-"""Adds each tenant's service, kind and SLO, and the rates that do not count tokens."""
+"""Adds each tenant's service, kind and SLO, the services of fault trials, and new rates."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -13,5 +13,7 @@ def upgrade() -> None:
             op.add_column(table, sa.Column(name, sa.Double()), schema="store")
     for name in ("service", "kind"):
         op.add_column("tenant_points", sa.Column(name, sa.Text()), schema="store")
+    op.add_column("fault_trials", sa.Column("offender_service", sa.Text()), schema="store")
+    op.add_column("fault_neighbours", sa.Column("service", sa.Text()), schema="store")
     for name in ("slo_ttft_ms", "slo_itl_ms", "slo_latency_ms", "slo_percentile"):
         op.add_column("tenant_points", sa.Column(name, sa.Double()), schema="store")
