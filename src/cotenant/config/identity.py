@@ -13,6 +13,8 @@ SWEEP_DAG_IDS = (PLACEMENT_DAG_ID, BURST_DAG_ID)
 OTHER_DAG_IDS = (POWER_DAG_ID, PROBE_DAG_ID, *SWEEP_DAG_IDS, JANITOR_DAG_ID)
 # The simulators' pseudo-mode, in which any share can be had and sharing costs nothing.
 IDEAL_MODE = "ideal"
+# The mode of servers that others have started. How they share a device is not known.
+EXTERNAL_MODE = "external"
 _BENCH_PREFIX = "bench_"
 
 
