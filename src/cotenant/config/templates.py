@@ -340,6 +340,11 @@ class Workload(Template):
     # Takes the place of `weights_mib` where the engine loads a GGUF file.
     gguf_weights_mib: PositiveInt | None = None
     kv_bytes_per_token: PositiveInt | None = None
+    # What each request in flight takes from the KV cache whatever its length: a hybrid model's
+    # recurrent state, or the keys and values of the audio that Whisper attends to.
+    kv_bytes_per_request: NonNegativeInt = 0
+    # The sizes that were worked out from the model's files, which are for 16-bit numbers.
+    derived: tuple[str, ...] = ()
     context_tokens: int = Field(gt=0)
     startup_limit_s: int = Field(ge=5, le=3600)
     input_tokens: InputTokens
