@@ -24,10 +24,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cotenant.benchmark.deploy.aiperf_config import WARMUP_PHASE
+from cotenant.benchmark.load.batch import LoadBatch
 from cotenant.benchmark.metrics.pod_output import parse_phase
 from cotenant.benchmark.metrics.point_values import point_values
-from cotenant.benchmark.steps.load import LoadBatch, ScheduledBatch
 from cotenant.reporting.formats import print_table
 from tests.support.builders import plan
 from tests.support.load_agent import load_agent
@@ -129,9 +128,9 @@ def measure(agent, batch_number, shape, burners):
             path = f"{shape.ttft_ms}/{shape.gap_ms}/v1/chat/completions"
             urls[tenant.name] = f"http://127.0.0.1:{port}/{path}"
             logs.append(stack.enter_context((folder / tenant.name).open()))
-        batch = (LoadBatch if is_closed else ScheduledBatch)(agent, run_plan, batch_number)
+        batch = LoadBatch(agent, run_plan, batch_number)
         batch.start(urls, run_plan.levels)
-        batch.run_phase(WARMUP_PHASE)
+        batch.warm_up()
         for number, level in enumerate(run_plan.levels):
             with ExitStack() as others:
                 for _ in range(burners):

@@ -10,7 +10,6 @@ from uuid import uuid4
 
 import pytest
 
-from cotenant.benchmark.deploy.aiperf_config import aiperf_config
 from cotenant.benchmark.deploy.deployment import AttemptPods
 from cotenant.benchmark.deploy.manifests import programs_of_run, tenant_pod
 from cotenant.benchmark.metrics.engine import kv_cache_tokens
@@ -29,6 +28,7 @@ from cotenant.stack.lifecycle import local_cluster, local_node
 from cotenant.stack.pod_software import obtain_pod_software
 from cotenant.stack.site_setup.site_doctor import diagnose_site
 from tests.gpu.machine import GpuMachine
+from tests.support.load_agent import aiperf_configs
 from tests.support.real_stack import eventually
 
 pytestmark = pytest.mark.long
@@ -118,7 +118,7 @@ def test_llamacpp_takes_our_flags_and_obeys_the_loads_requests(machine, build):
         each.title for each in engine_builds() if str(each.program) in plan.tenants[0].command
     ]
     assert build in title
-    endpoint = aiperf_config(plan, 0, "", plan.levels, 0)["benchmark"]["endpoint"]
+    endpoint = aiperf_configs(plan)[0]["benchmark"]["endpoint"]
     limit = "max_tokens" if endpoint.get("use_legacy_max_tokens") else "max_completion_tokens"
     body = {"messages": [{"role": "user", "content": "Hello"}], limit: 5, **endpoint["extra"]}
     body |= {"stream": True, "stream_options": {"include_usage": True}}

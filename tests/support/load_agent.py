@@ -4,8 +4,10 @@ import json
 import socket
 import tempfile
 from contextlib import closing, contextmanager
+from types import SimpleNamespace
 from unittest.mock import patch
 
+from cotenant.benchmark.load.batch import LoadBatch
 from cotenant.config.site import ModelFiles
 from cotenant.kube.agents import Agent
 from cotenant.stack.pod_software import obtain_pod_software
@@ -43,3 +45,12 @@ def urls_of(*servers):
         f"tenant-{number}": f"http://127.0.0.1:{server.server_port}"
         for number, server in enumerate(servers, start=1)
     }
+
+
+def aiperf_configs(run_plan):
+    """Return the configuration that each server's AIPerf would get, in the tenants' order."""
+    sent = {}
+    agent = SimpleNamespace(call=lambda action, **message: sent.update(message))
+    urls = {each.name: "http://127.0.0.1:1" for each in run_plan.tenants}
+    LoadBatch(agent, run_plan, 1).start(urls, run_plan.levels)
+    return list(sent["configs"].values())

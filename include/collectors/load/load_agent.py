@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -39,7 +40,7 @@ _AIPERF_ENV = {
 }
 
 
-def main(settings: Message) -> None:
+def main(settings: Message, serve: Callable[..., None] = serve) -> None:
     if settings["cores"]:
         os.sched_setaffinity(0, settings["cores"])
     # An open loop has a connection for each request that waits.

@@ -7,10 +7,9 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from cotenant.benchmark.deploy.aiperf_config import WARMUP_PHASE
+from cotenant.benchmark.load.batch import LoadBatch
 from cotenant.benchmark.metrics.pod_output import parse_phase
 from cotenant.benchmark.metrics.point_values import point_values
-from cotenant.benchmark.steps.load import LoadBatch
 from cotenant.stack.processes import Daemon
 from tests.support.builders import plan
 from tests.support.load_agent import load_agent, urls_of
@@ -25,7 +24,7 @@ def warmed_up(folder, run_plan, server):
     with load_agent(folder, run_plan) as agent:
         batch, levels = LoadBatch(agent, run_plan, 1), iter(run_plan.levels)
         batch.start(urls_of(server), run_plan.levels)
-        batch.run_phase(WARMUP_PHASE)
+        batch.warm_up()
 
         def measure():
             files = dict(batch.run_level(level := next(levels)))

@@ -5,15 +5,14 @@ import socket
 
 import pytest
 
-from cotenant.benchmark.deploy.aiperf_config import WARMUP_PHASE
 from cotenant.benchmark.deploy.readiness import why_no_answer
+from cotenant.benchmark.load.batch import LoadBatch
+from cotenant.benchmark.load.levels import await_no_backlog
 from cotenant.benchmark.metrics.pod_output import parse_phase
 from cotenant.benchmark.metrics.point_values import point_values
 from cotenant.benchmark.metrics.validity import GENERATOR_FLAGS
 from cotenant.benchmark.plan.rate_search import next_level, usable_rates
 from cotenant.benchmark.plan.schedules import due_times_s
-from cotenant.benchmark.steps.load import ScheduledBatch, TraceBatch, await_no_backlog
-from cotenant.config.catalogue import Catalogue
 from cotenant.config.levels import Level
 from cotenant.kube.agents import PodConnection
 from tests.support.builders import plan
@@ -25,7 +24,7 @@ SHOWN = ("slo_met", "slo_attainment_pct", "generator_busy_pct", "send_lag_p99_ms
 
 def started(batch, servers, levels):
     batch.start(urls_of(*servers), levels)
-    batch.run_phase(WARMUP_PHASE)
+    batch.warm_up()
     return batch
 
 
@@ -54,7 +53,7 @@ def test_an_overload_is_sent_in_full_and_leaves_no_backlog(tmp_path, own_templat
         stub_server(reply_s=0.01, queue_s=0.25) as busy,
         stub_server(reply_s=0.01) as quiet,
     ):
-        batch = started(ScheduledBatch(agent, run_plan, 1), [busy, quiet], run_plan.levels)
+        batch = started(LoadBatch(agent, run_plan, 1), [busy, quiet], run_plan.levels)
         loads, (over, tenants) = run(batch, run_plan, run_plan.levels[0])
 
         def probe(_):
@@ -112,7 +111,7 @@ def test_the_search_finds_the_capacity_of_a_known_queue(tmp_path):
         stub_server(reply_s=0.005, queue_s=service_s) as first,
         stub_server(reply_s=0.005, queue_s=service_s) as second,
     ):
-        batch = ScheduledBatch(agent, run_plan, 1)
+        batch = LoadBatch(agent, run_plan, 1)
         started(batch, [first, second], [next_level(run_plan.params, met)])
         while level := next_level(run_plan.params, met):
             point = run(batch, run_plan, level)[1].point
@@ -137,14 +136,14 @@ def test_a_trace_keeps_its_times_lengths_and_prefixes_but_shares_no_prompt(tmp_p
         | {"hash_ids": [7, 8]}
         for at in range(8)
     ]
-    own_templates("traces/ours.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
-    run_plan, trace = plan(trace="ours", trials=2), Catalogue().trace("ours").requests
+    path = own_templates("traces/ours.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
+    run_plan, trace = plan(trace="ours", trials=2), path.read_bytes()
     replays = []
     with load_agent(tmp_path, run_plan) as agent:
         for number, level in enumerate(run_plan.levels, start=1):
             with stub_server(reply_s=0.02) as first, stub_server(reply_s=0.02) as second:
                 batch = started(
-                    TraceBatch(agent, run_plan, number, trace), [first, second], [level]
+                    LoadBatch(agent, run_plan, number, lambda _: trace), [first, second], [level]
                 )
                 warmups = len(first.bodies)
                 loads, (point, _) = run(batch, run_plan, level)
@@ -167,7 +166,7 @@ def test_a_trace_keeps_its_times_lengths_and_prefixes_but_shares_no_prompt(tmp_p
 def test_a_generator_that_cannot_keep_up_gives_no_slo_verdict(tmp_path):
     run_plan = plan(tenants=1, rates=[5, 1000], duration_s=5, slo_ttft_ms=60_000)
     with load_agent(tmp_path, run_plan) as agent, stub_server(reply_s=0, first_s=0.8) as server:
-        batch = started(ScheduledBatch(agent, run_plan, 1), [server], run_plan.levels)
+        batch = started(LoadBatch(agent, run_plan, 1), [server], run_plan.levels)
         easy, hard = (run(batch, run_plan, level)[1].point for level in run_plan.levels)
         batch.finish()
     print(*([point[key] for key in (*SHOWN, "ttft_p50_ms", "flags")] for point in (easy, hard)))

@@ -4,10 +4,9 @@ import json
 
 import pytest
 
-from cotenant.benchmark.deploy.aiperf_config import WARMUP_PHASE
+from cotenant.benchmark.load.batch import LoadBatch
 from cotenant.benchmark.metrics.pod_output import parse_phase
 from cotenant.benchmark.metrics.point_values import point_values
-from cotenant.benchmark.steps.load import LoadBatch, ScheduledBatch
 from tests.support.builders import plan
 from tests.support.load_agent import load_agent, urls_of
 from tests.support.stub_server import stub_server
@@ -21,15 +20,13 @@ def command_warehouse():
     """Start no Postgres, since `cotenant analyze` needs none."""
 
 
-@pytest.mark.parametrize(
-    ("kind", "load"), [(ScheduledBatch, {"rates": [2, 4]}), (LoadBatch, {"concurrency": [2, 4]})]
-)
-def test_analyze_and_import_agree_with_the_run(cotenant, tmp_path, kind, load):
+@pytest.mark.parametrize("load", [{"rates": [2, 4]}, {"concurrency": [2, 4]}])
+def test_analyze_and_import_agree_with_the_run(cotenant, tmp_path, load):
     run_plan, stored = plan(duration_s=3, trials=1, output_tokens=8, **load), {}
     with load_agent(tmp_path, run_plan) as agent, stub_server() as one, stub_server() as other:
-        batch = kind(agent, run_plan, 1)
+        batch = LoadBatch(agent, run_plan, 1)
         batch.start(urls_of(one, other), run_plan.levels)
-        batch.run_phase(WARMUP_PHASE)
+        batch.warm_up()
         for level in run_plan.levels:
             files = dict(batch.run_level(level))
             loads = [parse_phase(files, each.name, 8) for each in run_plan.tenants]

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cotenant.benchmark.deploy.aiperf_config import WARMUP_PHASE
+from cotenant.benchmark.load.batch import LoadBatch
 from cotenant.benchmark.metrics.pod_output import parse_phase
 from cotenant.benchmark.metrics.request_metrics import point_metrics
 from cotenant.benchmark.metrics.validity import (
@@ -17,7 +17,6 @@ from cotenant.benchmark.metrics.validity import (
     generator_readings,
     send_lag_p99_ms,
 )
-from cotenant.benchmark.steps.load import LoadBatch
 from cotenant.kube.agents import measure_offset
 from cotenant.stack.pod_software import obtain_pod_software
 from tests.support.builders import plan
@@ -42,8 +41,8 @@ def measured(tmp_path_factory):
         batch, urls = LoadBatch(agent, run_plan, 1), urls_of(failing, terse)
         batch.start(urls, run_plan.levels)
         phases, sent_by_then = [], []
-        for phase in (WARMUP_PHASE, *(level.phase for level in run_plan.levels)):
-            files = dict(batch.run_phase(phase))
+        for level in (None, *run_plan.levels):
+            files = dict(batch.run_level(level) if level else batch.warm_up())
             phases.append([parse_phase(files, tenant, OUTPUT_TOKENS) for tenant in urls])
             sent_by_then.append(len(terse.bodies))
         batch.finish()

@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 from victim_clients import completion
 
-from cotenant.benchmark.deploy.aiperf_config import WARMUP_PHASE
+from cotenant.benchmark.load.batch import LoadBatch
 from cotenant.benchmark.metrics.engine import cache_counters, kv_cache_tokens
 from cotenant.benchmark.metrics.pod_output import parse_phase
-from cotenant.benchmark.steps.load import LoadBatch
 from cotenant.config.templates import Engine
 from tests.support.builders import plan
 from tests.support.load_agent import load_agent, urls_of
@@ -93,7 +92,7 @@ def test_aiperf_counts_every_token_of_a_real_stream(recorded, tmp_path):
     ):
         batch, urls = LoadBatch(agent, run_plan, 1), urls_of(vllm, dynamo)
         batch.start(urls, run_plan.levels[:1])
-        batch.run_phase(WARMUP_PHASE)
+        batch.warm_up()
         files = dict(batch.run_level(run_plan.levels[0]))
         batch.finish()
     for tenant in urls:

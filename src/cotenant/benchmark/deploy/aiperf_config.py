@@ -6,15 +6,11 @@ assumed. If that falls short, the point is excluded, and its reason says to rais
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any, Literal
 
-from cotenant.benchmark.plan.build import MAX_PROMPT_TOKENS
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.shares import split_concurrency
 from cotenant.common.errors import InputError
-from cotenant.config.levels import Level
-from cotenant.config.params import RunParams
 from cotenant.config.quantities import QuantityError, amounts
 from cotenant.kube.pods import CPU_REQUESTS
 
@@ -35,69 +31,68 @@ _TOKENS_PER_S_OF_A_DEVICE = {"cpu": 1000, "gpu": 20_000}
 Config = dict[str, Any]
 
 WARMUP_PHASE = "warmup"
-_AIPERF_DEFAULT_PROMPTS = 100
-_MAX_PROMPTS = 100_000
 # How long after its end a schedule's late requests are still sent.
 _LATE_LIMIT_S = 30
 
 
 def aiperf_config(
-    plan: RunPlan, tenant_index: int, url: str, levels: Sequence[Level], seed: int
+    plan: RunPlan, place: int, url: str, seed: int, dataset: Config, phases: list[Config]
 ) -> Config:
-    """Return one tenant's AIPerf configuration, with a phase at each fixed concurrency level."""
-    params, counts = plan.params, plan.suite.request_counts
-    place = tenant_index % params.tenants
-    concurrencies = [split_concurrency(int(level.load), params)[place] for level in levels]
-    measured = [
-        _measured_phase(plan, level.phase, params.duration_s)
-        | ({"requests": counts.measured(concurrency)} if counts else {})
-        | _closed_loop(concurrency)
-        for level, concurrency in zip(levels, concurrencies, strict=True)
-    ]
-    warmup = _warmup_phase(
-        counts.warmup(max(concurrencies)) if counts else max(concurrencies), max(concurrencies)
+    """Return the AIPerf configuration for the tenant with the index `place` on its device."""
+    workers, plan = worker_count(plan, place), plan.for_tenant_at(place)
+    # Each of a trace's requests has a `min_tokens` of its own, in the trace's file.
+    forced: Config = {"ignore_eos": True} | (
+        {} if plan.trace else {"min_tokens": plan.params.output_tokens}
     )
-    dataset = synthetic(
-        params, _AIPERF_DEFAULT_PROMPTS if counts else _prompt_count(params, concurrencies)
-    )
-    return _config(plan, place, url, seed, dataset, [warmup, *measured])
-
-
-def scheduled_config(
-    plan: RunPlan, place: int, url: str, seed: int, dataset: Config, warmups: int, steps: int
-) -> Config:
-    """Return one tenant's AIPerf configuration for `steps` levels of scheduled (open-loop) load.
-
-    `place` is the tenant's index on its device. The constant rate in each phase is only a stand-in:
-    the load pod gives each phase its real send times just before the phase starts.
-    """
-    measured = [
-        _measured_phase(plan, step_name(step), plan.params.duration_s + _LATE_LIMIT_S)
-        | {"type": "constant", "rate": 1}
-        for step in range(1, steps + 1)
-    ]
-    phases = [_warmup_phase(warmups, warmups), *measured]
-    return _config(plan, place, url, seed, dataset, phases)
-
-
-def step_name(number: int) -> str:
-    """Return AIPerf's name for the nth measured phase of an open loop, such as `scheduled3`."""
-    return f"scheduled{number}"
-
-
-def most_prompts(params: RunParams) -> int:
-    """Return the most prompts that a tenant may have, since AIPerf generates them up front."""
-    return min(_MAX_PROMPTS, MAX_PROMPT_TOKENS // params.input_tokens)
-
-
-def synthetic(params: RunParams, entries: int) -> Config:
-    """Return AIPerf's dataset of `entries` generated prompts, which are sent in order."""
     return {
-        "type": "synthetic",
-        "entries": entries,
-        "sampling": "sequential",
-        "prompts": {"isl": params.input_tokens, "osl": params.output_tokens},
+        "random_seed": seed,
+        "benchmark": {
+            "model": plan.workload.name,
+            "tokenizer": _tokenizer(plan),
+            "endpoint": {
+                "url": url,
+                "type": "chat",
+                "streaming": True,
+                "use_server_token_count": True,
+                # Every engine obeys `max_tokens`. llama.cpp 7880 and older ignore the newer
+                # `max_completion_tokens`, and then write until the context is full.
+                "use_legacy_max_tokens": True,
+                "timeout": plan.suite.request_timeout_s,
+                # llama.cpp closes pooled connections, which shows as a stray failure.
+                "connection_reuse": "never",
+                "extra": plan.engine.request | (forced if plan.suite.force_output_length else {}),
+            },
+            "dataset": dataset,
+            "phases": phases,
+            "artifacts": {"dir": "."},
+            # Left on, these two would probe other addresses.
+            "gpu_telemetry": {"enabled": False},
+            "server_metrics": {"enabled": False},
+            "runtime": {"ui": "none", "workers": workers, "record_processors": workers},
+        },
     }
+
+
+def warmup_phase(requests: int, slots: int) -> Config:
+    """Return AIPerf's phase of `requests` unmeasured requests, `slots` of them at a time."""
+    return {"name": WARMUP_PHASE, "kind": "warmup", "requests": requests, **_closed_loop(slots)}
+
+
+def closed_phase(plan: RunPlan, name: str, slots: int) -> Config:
+    """Return a measured phase that keeps `slots` requests in flight."""
+    counts = plan.suite.request_counts
+    limit = {"requests": counts.measured(slots)} if counts else {}
+    return _measured_phase(plan, name, plan.params.duration_s) | limit | _closed_loop(slots)
+
+
+def scheduled_phase(plan: RunPlan, name: str) -> Config:
+    """Return a measured phase of an open loop.
+
+    Its constant rate is only a stand-in: the load pod gives the phase its real send times just
+    before it starts.
+    """
+    phase = _measured_phase(plan, name, plan.params.duration_s + _LATE_LIMIT_S)
+    return phase | {"type": "constant", "rate": 1}
 
 
 def tokenizer_configs(plan: RunPlan) -> list[Config]:
@@ -171,59 +166,11 @@ def _tokenizer(plan: RunPlan) -> Config:
     return tokenizer
 
 
-def _config(
-    plan: RunPlan, place: int, url: str, seed: int, dataset: Config, phases: list[Config]
-) -> Config:
-    workers, plan = worker_count(plan, place), plan.for_tenant_at(place)
-    # Each of a trace's requests has a `min_tokens` of its own, in the trace's file.
-    forced: Config = {"ignore_eos": True} | (
-        {} if plan.trace else {"min_tokens": plan.params.output_tokens}
-    )
-    return {
-        "random_seed": seed,
-        "benchmark": {
-            "model": plan.workload.name,
-            "tokenizer": _tokenizer(plan),
-            "endpoint": {
-                "url": url,
-                "type": "chat",
-                "streaming": True,
-                "use_server_token_count": True,
-                # Every engine obeys `max_tokens`. llama.cpp 7880 and older ignore the newer
-                # `max_completion_tokens`, and then write until the context is full.
-                "use_legacy_max_tokens": True,
-                "timeout": plan.suite.request_timeout_s,
-                # llama.cpp closes pooled connections, which shows as a stray failure.
-                "connection_reuse": "never",
-                "extra": plan.engine.request | (forced if plan.suite.force_output_length else {}),
-            },
-            "dataset": dataset,
-            "phases": phases,
-            "artifacts": {"dir": "."},
-            # Left on, these two would probe other addresses.
-            "gpu_telemetry": {"enabled": False},
-            "server_metrics": {"enabled": False},
-            "runtime": {"ui": "none", "workers": workers, "record_processors": workers},
-        },
-    }
-
-
-def _warmup_phase(requests: int, slots: int) -> Config:
-    return {"name": WARMUP_PHASE, "kind": "warmup", "requests": requests, **_closed_loop(slots)}
-
-
 def _measured_phase(plan: RunPlan, name: str, duration_s: int) -> Config:
     # A request that is still in flight when the grace period ends leaves no record. A closed loop's
     # spare request may have to wait for another's timeout before its own begins.
     grace_s = 2 * plan.suite.request_timeout_s + 5
     return {"name": name, "kind": "profiling", "duration": duration_s, "grace_period": grace_s}
-
-
-def _prompt_count(params: RunParams, concurrencies: Sequence[int]) -> int:
-    """Return enough prompts that even a very fast server sees none twice, up to a cap."""
-    requests_per_slot_s = min(20, math.ceil(1000 / params.output_tokens))
-    enough = requests_per_slot_s * params.duration_s * sum(concurrencies) + max(concurrencies)
-    return min(enough, most_prompts(params))
 
 
 def _closed_loop(concurrency: int) -> Config:

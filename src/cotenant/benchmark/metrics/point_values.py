@@ -88,7 +88,7 @@ def _planned(plan: RunPlan, tenant: Tenant, level: Level) -> Row:
     grant, service = tenant.grant, plan.service_at(tenant.index)
     slo = service.slo
     return {
-        "share": tenant.share,
+        "share": tenant.share or None,
         "service": service.name,
         "kind": service.kind,
         "model": service.model,

@@ -45,6 +45,15 @@ def scheduled_counts(params: RunParams, rate: float) -> dict[int, int]:
     return {index: count for index, count in counts if not services or services[index].rate}
 
 
+def stream_of_copy(params: RunParams, index: int) -> str:
+    """Name the random draws of the tenant at `index` after its service, and which copy it is.
+
+    So a service gets the same draws when it runs alone.
+    """
+    service = params.tenant_services[index]
+    return f"{service.name}/{index - params.tenant_services.index(service)}"
+
+
 def due_times_s(params: RunParams, level: Level, slot: int, index: int) -> list[float]:
     """Return when a tenant's requests are due, in seconds from the start of a load level.
 
@@ -54,10 +63,8 @@ def due_times_s(params: RunParams, level: Level, slot: int, index: int) -> list[
     stream = f"{params.seed}/{level.trial}/{slot}"
     burstiness = params.burstiness
     if params.services:
-        # The draws are named after the service, so that it gets the same ones when it runs alone.
-        service = params.tenant_services[index]
-        copy = index - params.tenant_services.index(service)
-        stream, burstiness = f"{stream}/{service.name}/{copy}", service.burstiness or 1
+        stream = f"{stream}/{stream_of_copy(params, index)}"
+        burstiness = params.tenant_services[index].burstiness or 1
     elif level.arrival == "poisson":
         # Given their number, Poisson arrivals are uniform. Drawn for the device and then divided,
         # they are independent among tenants, yet the same on the device for any number of them.

@@ -7,14 +7,13 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib.metadata import version
 
-from cotenant.benchmark.deploy.aiperf_config import WARMUP_PHASE
 from cotenant.benchmark.deploy.preflight import node_versions, plan_gaps, require_driver
 from cotenant.benchmark.deploy.scheduling import why_load_stays
+from cotenant.benchmark.load.batch import LoadBatch
 from cotenant.benchmark.metrics.pod_output import Sample, parse_phase
 from cotenant.benchmark.metrics.records import TenantLoad
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.steps.evidence import require_usable_gpus
-from cotenant.benchmark.steps.load import LoadBatch
 from cotenant.common.errors import CotenantError
 from cotenant.config.site import Site
 from cotenant.kube.agents import Agent, measure_offset
@@ -117,7 +116,7 @@ def serve(attempt: PowerAttempt, create: Create) -> None:
         offset = measure_offset(lambda: agent.call("clock")["time_ns"], recorder.clock_ns)
         batch = LoadBatch(agent, run, 1)
         batch.start({server: pods.url(server)}, run.levels)
-        batch.run_phase(WARMUP_PHASE)
+        batch.warm_up()
         if plan.on_gpu:
             # A loaded model keeps the clocks up. That power is no tenant's work.
             recorder.add_pause("idle", recorder.wait(plan.params.stress_s))

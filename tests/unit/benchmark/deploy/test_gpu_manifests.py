@@ -5,12 +5,12 @@ import json
 import pytest
 import yaml
 
-from cotenant.benchmark.deploy.aiperf_config import aiperf_config
 from cotenant.benchmark.deploy.manifests import collector_pod, load_pod, tenant_objects
 from cotenant.benchmark.deploy.preflight import all_objects
 from cotenant.common.paths import bundled_dir
 from cotenant.kube.agents import pod_programs, programs_config_map
 from tests.support.builders import ATTEMPT, gpu_plan, gpu_variants
+from tests.support.load_agent import aiperf_configs
 
 EXAMPLE = yaml.safe_load((bundled_dir() / "include/templates/sites/example-gpu.yaml").read_text())
 
@@ -158,7 +158,7 @@ def test_the_programs_fit_in_a_config_map_with_the_nvml_binding():
 @pytest.mark.parametrize(("level", "warmup", "requests"), [(2, 2, 40), (8, 8, 40), (32, 16, 160)])
 def test_the_standard_suite_sends_the_studys_counts_and_forces_no_length(level, warmup, requests):
     plan = gpu_plan("hami", suite="standard", concurrency=[level])
-    config = aiperf_config(plan, 3, "http://127.0.0.1:1", plan.levels, 42)["benchmark"]
+    config = aiperf_configs(plan)[3]["benchmark"]
     assert [(each["requests"], each["concurrency"]) for each in config["phases"]] == [
         (warmup, level // 2),
         (requests, level // 2),

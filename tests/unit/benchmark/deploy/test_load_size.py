@@ -5,11 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from cotenant.benchmark.deploy.aiperf_config import aiperf_config, worker_count
+from cotenant.benchmark.deploy.aiperf_config import worker_count
 from cotenant.benchmark.deploy.manifests import load_pod
 from cotenant.benchmark.deploy.preflight import plan_gaps
 from tests.support.builders import ATTEMPT, gpu_plan, plan
 from tests.support.kube_objects import node
+from tests.support.load_agent import aiperf_configs
 
 
 def with_site(run_plan, **changes):
@@ -42,9 +43,7 @@ def test_each_tenant_gets_workers_for_its_own_part():
 
 def test_many_short_requests_in_flight_reach_aiperfs_configuration():
     run_plan = gpu_plan("hami", concurrency=[64], input_tokens=16, output_tokens=16)
-    runtime = aiperf_config(run_plan, 0, "http://tenant", run_plan.levels, 0)["benchmark"][
-        "runtime"
-    ]
+    runtime = aiperf_configs(run_plan)[0]["benchmark"]["runtime"]
     assert runtime["workers"] == runtime["record_processors"] == 3
 
 

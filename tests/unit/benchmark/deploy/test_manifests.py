@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from cotenant.benchmark.deploy.aiperf_config import aiperf_config
 from cotenant.benchmark.deploy.manifests import collector_pod, load_pod, tenant_pod
 from cotenant.kube.pods import AttemptId
 from tests.support.builders import ATTEMPT, plan
+from tests.support.load_agent import aiperf_configs
 
 MODES = ["cpu_exclusive", "cpu_shared", "cpu_quota", "cpu_partition"]
 
@@ -72,10 +72,7 @@ def test_a_workloads_text_reaches_the_server_as_text(own_templates):
 
 def test_a_level_is_split_among_tenants_and_outlasts_its_slowest_request():
     run_plan = plan(concurrency=[2, 5], trials=2)
-    configs = [
-        aiperf_config(run_plan, index, "http://127.0.0.1:1", run_plan.levels, 1)["benchmark"]
-        for index in (0, 1)
-    ]
+    configs = [aiperf_configs(run_plan)[index]["benchmark"] for index in (0, 1)]
     measured = [config["phases"][1:] for config in configs]
     assert [[phase["concurrency"] for phase in phases] for phases in measured] == [
         [1, 3, 1, 3],

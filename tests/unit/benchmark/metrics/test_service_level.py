@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from cotenant.benchmark.load.levels import await_no_backlog
 from cotenant.benchmark.metrics.point_values import point_values
 from cotenant.benchmark.metrics.validity import why_saturated
-from cotenant.benchmark.steps.load import await_no_backlog
 from cotenant.common.errors import CotenantError
 from cotenant.config.levels import Level
 from cotenant.config.params import Goal

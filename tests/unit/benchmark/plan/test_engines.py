@@ -3,12 +3,12 @@
 import pytest
 import yaml
 
-from cotenant.benchmark.deploy.aiperf_config import aiperf_config
 from cotenant.benchmark.plan.deviations import deviations
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.common.errors import InputError
 from cotenant.common.paths import bundled_dir
 from tests.support.builders import gpu_plan, plan
+from tests.support.load_agent import aiperf_configs
 
 TEMPLATES = bundled_dir() / "include/templates"
 EXAMPLE = yaml.safe_load((TEMPLATES / "sites/example-gpu.yaml").read_text())
@@ -125,7 +125,7 @@ def test_without_chunked_prefill_a_step_holds_the_whole_context(own_templates):
 
 def test_llamacpp_gets_cache_prompt_false_in_every_request():
     run_plan = plan()
-    config = aiperf_config(run_plan, 0, "http://127.0.0.1:1", run_plan.levels, 1)
+    config = aiperf_configs(run_plan)[0]
     assert config["benchmark"]["endpoint"]["extra"]["cache_prompt"] is False
 
 

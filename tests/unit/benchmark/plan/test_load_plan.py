@@ -8,19 +8,19 @@ from types import SimpleNamespace
 
 import pytest
 
-from cotenant.benchmark.deploy.aiperf_config import aiperf_config
 from cotenant.benchmark.deploy.manifests import load_pod, tenant_pod
+from cotenant.benchmark.load.batch import LoadBatch
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.schedules import due_times_s
 from cotenant.benchmark.plan.settings import FORM_MARKER, chosen_by_user
-from cotenant.benchmark.steps.load import ScheduledBatch
 from cotenant.common.errors import InputError
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.levels import Level, level_of
 from cotenant.config.traces import parse_trace
 from cotenant.study.plan.build import plan_study
 from tests.support.builders import ATTEMPT, gpu_plan, plan
+from tests.support.load_agent import aiperf_configs
 
 EXAMPLE = "made-up-example"
 SEARCH = {"search": "rate", "slo_itl_ms": 50}
@@ -143,7 +143,7 @@ def test_each_tenant_gets_its_own_model_everywhere(own_templates):
         assert [word in pod for pod in pods] == [False, True, False, True]
     assert ["Qwen/Qwen3-4B" in pod for pod in pods] == [True, False, True, False]
     assert '"claimName": "other"' in json.dumps(load_pod(run_plan, ATTEMPT))
-    last = aiperf_config(run_plan, 3, "http://127.0.0.1:1", run_plan.levels, 1)["benchmark"]
+    last = aiperf_configs(run_plan)[3]["benchmark"]
     assert (last["model"], last["tokenizer"]) == ("other", {"name": "/other/model"})
     assert "templates/workloads/other.yaml" in run_plan.fingerprints
 
@@ -186,7 +186,7 @@ def test_a_search_gets_a_new_batch_before_a_prompt_would_recur():
         sent.extend(message.get("schedules", {}).get("tenant-1", {}).get("prompts", []))
         return {"done": True}
 
-    batch = ScheduledBatch(SimpleNamespace(call=call, files=lambda _: []), run_plan, 1)
+    batch = LoadBatch(SimpleNamespace(call=call, files=lambda _: []), run_plan, 1)
     batch.start({each.name: "" for each in run_plan.tenants}, [level := Level(1, 2, "poisson")])
     while batch.can_run(level):
         batch.run_level(level)

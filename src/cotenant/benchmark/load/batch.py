@@ -1,0 +1,162 @@
+"""Has the program `load_agent.py` load all tenants together, and fetches what it records.
+
+A batch is one AIPerf process for each server. A phase is the warm-up or one load level.
+"""
+
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from cotenant.benchmark.deploy.aiperf_config import WARMUP_PHASE, aiperf_config
+from cotenant.benchmark.load.datasets import ReadInput
+from cotenant.benchmark.load.loops import ClosedLoop, Loop, OpenLoop, TraceLoop
+from cotenant.benchmark.plan.run_plan import PROMPT_MAKING_LIMIT_S, RunPlan, Tenant
+from cotenant.benchmark.plan.schedules import stream_of_copy
+from cotenant.common.errors import CotenantError
+from cotenant.common.retry import wait_until
+from cotenant.config.levels import Level
+from cotenant.config.traces import first_seconds, parse_trace, split_among_tenants
+from cotenant.kube.agents import Agent
+
+_LONG_POLL_S = 20
+# AIPerf needs this at most to start, or to write its export, apart from the load itself.
+_OVERHEAD_LIMIT_S = 600
+# The most levels in a search's batch. AIPerf must also pass through the unused ones, empty.
+_SEARCH_STEPS = 24
+
+
+class PodFile(NamedTuple):
+    """A file that was fetched from the load pod."""
+
+    name: str
+    content: bytes
+
+
+def _no_input(name: str) -> bytes:
+    raise CotenantError(f"{name} is needed, but this load has no input files")
+
+
+class LoadBatch:
+    """Drives the tenants through a batch of load levels, each tenant in its own kind of loop.
+
+    A level starts only on request, so that no work of ours falls in a measured window. A load pod
+    runs any number of batches in turn, so a resumed run asks only for the levels that it lacks.
+    """
+
+    def __init__(
+        self, agent: Agent, plan: RunPlan, number: int, read_input: ReadInput = _no_input
+    ) -> None:
+        self._agent, self._plan, self._read_input = agent, plan, read_input
+        self._number, self._name = number, f"load-{number}"
+        self._loops: dict[str, Loop] = {}
+        # AIPerf's names for the measured phases, and how many of those have been run.
+        self._phases: list[str] = []
+        self._step = 0
+
+    def start(self, urls: Mapping[str, str], levels: Sequence[Level]) -> None:
+        """Start AIPerf for these levels. `urls` has each tenant's server, by tenant."""
+        plan, configs, files = self._plan, {}, {}
+        self._loops, self._phases = dict(self._new_loops(levels)), self._phase_names(levels)
+        for number, tenant in enumerate(plan.tenants):
+            if loop := self._loops.get(tenant.name):
+                seed, phases = self._seed(number, tenant), loop.phases(self._phases)
+                dataset, files[tenant.name] = loop.dataset(seed, self._read_input)
+                url = urls[tenant.name]
+                configs[tenant.name] = aiperf_config(plan, tenant.index, url, seed, dataset, phases)
+        jobs = {
+            name: {"url": url, "duration_s": plan.params.duration_s}
+            for name, url in urls.items()
+            if name not in configs
+        }
+        self._agent.call("start", batch=self._name, configs=configs, files=files, jobs=jobs)
+
+    def can_run(self, level: Level) -> bool:
+        """Tell whether the running AIPerf processes can run this level next, or new ones must."""
+        return self._step < len(self._phases) and all(
+            loop.can_run(level, self._step) for loop in self._loops.values()
+        )
+
+    def warm_up(self, on_poll: Callable[[], None] = lambda: None) -> list[PodFile]:
+        """Wait for AIPerf's prompts, run the warm-up, and return its files."""
+        making_s = len(self._loops) * PROMPT_MAKING_LIMIT_S
+        return self._run_phase(WARMUP_PHASE, WARMUP_PHASE, on_poll, making_s)
+
+    def run_level(self, level: Level, on_poll: Callable[[], None] = lambda: None) -> list[PodFile]:
+        """Run the next level, and return its files. `on_poll` is called while it is running."""
+        phase = self._phases[self._step]
+        self._step += 1
+        taken = {name: loop.take_schedule(level) for name, loop in self._loops.items()}
+        if schedules := {name: each for name, each in taken.items() if each}:
+            self._agent.call("schedule", phase=phase, schedules=schedules)
+        return self._run_phase(phase, level.phase, on_poll)
+
+    def finish(self) -> None:
+        """Wait until AIPerf has written its export and exited."""
+        self._await("finish", _OVERHEAD_LIMIT_S, lambda: None)
+
+    def export(self) -> Iterator[PodFile]:
+        """Fetch the files that AIPerf itself has written so far."""
+        return self._fetch("export")
+
+    def _new_loops(self, levels: Sequence[Level]) -> Iterator[tuple[str, Loop]]:
+        """Yield the name and the loop of each tenant that takes requests."""
+        plan, params, traces = self._plan, self._plan.params, []
+        if plan.trace:
+            whole = parse_trace(self._read_input(plan.trace.file_name), plan.trace.file_name)
+            replayed = first_seconds(whole, params.duration_s, params.trace_max_tokens)
+            traces = split_among_tenants(replayed, params.load_parts)
+        for tenant in plan.tenants:
+            if traces:
+                yield tenant.name, TraceLoop(plan, tenant, levels, traces[tenant.index])
+            elif plan.concurrency_of(tenant, levels[0]):
+                yield tenant.name, ClosedLoop(plan, tenant, levels)
+            elif plan.rate_of(tenant, levels[0]):
+                yield tenant.name, OpenLoop(plan, tenant, levels)
+
+    def _phase_names(self, levels: Sequence[Level]) -> list[str]:
+        """Name AIPerf's measured phases, by number where a level may not be known in advance."""
+        plan = self._plan
+        if plan.params.arrival == "closed":
+            return [level.phase for level in levels]
+        steps = min(plan.most_levels, _SEARCH_STEPS) if plan.is_search else len(levels)
+        return [f"scheduled{step}" for step in range(1, steps + 1)]
+
+    def _seed(self, number: int, tenant: Tenant) -> int:
+        """Return the seed of the prompts of the run's tenant `number`, the same in every mode.
+
+        Each tenant and batch has its own seed, unless the suite repeats a published study. A listed
+        service gets the same prompts when it runs alone.
+        """
+        plan, seed = self._plan, self._plan.params.seed
+        if plan.suite.request_counts:
+            return seed
+        if plan.params.services:
+            copy = stream_of_copy(plan.params, tenant.index)
+            return random.Random(f"{seed}/{self._number}/{tenant.slot}/{copy}").getrandbits(31)
+        return seed + (self._number - 1) * len(plan.tenants) + number
+
+    def _run_phase(
+        self, phase: str, folder: str, on_poll: Callable[[], None], making_s: float = 0
+    ) -> list[PodFile]:
+        load_s = self._plan.params.duration_s + 2 * self._plan.suite.request_timeout_s
+        limit_s = making_s + load_s + _OVERHEAD_LIMIT_S
+        self._await("run_phase", limit_s, on_poll, phase=phase, folder=folder)
+        return list(self._fetch(f"phases/{folder}"))
+
+    def _await(
+        self, action: str, limit_s: float, on_poll: Callable[[], None], **message: object
+    ) -> None:
+        """Repeat a call to the load pod until it reports that the action is done."""
+
+        def is_done() -> bool:
+            if not (done := self._agent.call(action, wait_s=_LONG_POLL_S, **message)["done"]):
+                on_poll()
+            return bool(done)
+
+        # The pod itself waits before it answers, so no pause is needed between two calls.
+        if not wait_until(is_done, limit_s, poll_s=0):
+            raise CotenantError(f"AIPerf hangs: no end to {action} {message} after {limit_s} s")
+
+    def _fetch(self, folder: str) -> Iterator[PodFile]:
+        for file in self._agent.files(f"{self._name}/{folder}"):
+            yield PodFile(file["name"], self._agent.fetch(file))

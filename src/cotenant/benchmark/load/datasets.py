@@ -1,0 +1,70 @@
+"""Says what one tenant's requests hold, as a dataset of AIPerf with the files that it reads."""
+
+import json
+from collections.abc import Callable, Sequence
+from statistics import median_low
+from typing import NamedTuple
+
+from cotenant.benchmark.deploy.aiperf_config import Config
+from cotenant.benchmark.load.synthetic import most_synthetic, synthetic_dataset
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.config.traces import BLOCK_TOKENS, TraceRequest
+
+# This returns an input file that was stored with the run, such as a trace, by its name.
+ReadInput = Callable[[str], bytes]
+
+_TRACE_FILE = "trace.jsonl"
+
+
+class TenantDataset(NamedTuple):
+    """The `dataset` of one tenant's AIPerf configuration, and the text of its files by name."""
+
+    config: Config
+    files: dict[str, str]
+
+
+def tenant_dataset(plan: RunPlan, entries: int, seed: int, read_input: ReadInput) -> TenantDataset:
+    """Return a dataset of `entries` requests for the tenant whose own plan is `plan`.
+
+    The warm-up sends the first ones. A closed loop goes on in order, and an open loop picks them by
+    their numbers, so there must be no fewer than `entries`.
+    """
+    return TenantDataset(*synthetic_dataset(plan, entries))
+
+
+def most_entries(plan: RunPlan) -> int:
+    """Return the most requests in a tenant's dataset, which AIPerf prepares before it starts."""
+    return most_synthetic(plan)
+
+
+def trace_dataset(plan: RunPlan, requests: Sequence[TraceRequest], warmups: int) -> TenantDataset:
+    """Return a tenant's part of a trace in Mooncake's format, after `warmups` typical requests."""
+    typical = TraceRequest(
+        at_s=0,
+        input_tokens=median_low(request.input_tokens for request in requests),
+        output_tokens=median_low(request.output_tokens for request in requests),
+        blocks=(),
+    )
+    # AIPerf refuses an id that stands for blocks of two sizes, and a last block may be short.
+    ids: dict[tuple[int, int], int] = {}
+    lines = []
+    for request in [*[typical] * warmups, *requests]:
+        sized = [
+            (block, min(BLOCK_TOKENS, request.input_tokens - at * BLOCK_TOKENS))
+            for at, block in enumerate(request.blocks)
+        ]
+        line: Config = {
+            "input_length": request.input_tokens,
+            "output_length": request.output_tokens,
+            "hash_ids": [ids.setdefault(each, len(ids)) for each in sized],
+        }
+        if plan.suite.force_output_length:
+            line["extra"] = {"min_tokens": request.output_tokens}
+        lines.append(json.dumps(line) + "\n")
+    config = {
+        "type": "file",
+        "path": _TRACE_FILE,
+        "format": "mooncake_trace",
+        "sampling": "sequential",
+    }
+    return TenantDataset(config, {_TRACE_FILE: "".join(lines)})

@@ -1,0 +1,166 @@
+"""Decides when one tenant's requests are sent: in a closed loop, on a schedule or as in a trace.
+
+A loop belongs to one AIPerf process, and so to one batch of load levels.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from cotenant.benchmark.deploy.aiperf_config import (
+    Config,
+    closed_phase,
+    scheduled_phase,
+    warmup_phase,
+)
+from cotenant.benchmark.load.datasets import (
+    ReadInput,
+    TenantDataset,
+    most_entries,
+    tenant_dataset,
+    trace_dataset,
+)
+from cotenant.benchmark.load.synthetic import most_synthetic
+from cotenant.benchmark.plan.run_plan import RunPlan, Tenant
+from cotenant.benchmark.plan.schedules import due_times_s, request_counts
+from cotenant.benchmark.plan.shares import most_concurrency, split_concurrency
+from cotenant.config.levels import Level
+from cotenant.config.traces import TraceRequest
+from cotenant.kube.agents import Message
+
+_AIPERF_DEFAULT_PROMPTS = 100
+# A search's later rates are not known, so its batch gets this many times the first level's prompts.
+_SEARCH_RESERVE = 16
+# It gets at least as many prompts as AIPerf can make in about the time of its own start.
+_CHEAP_PROMPT_TOKENS = 1_000_000
+_CHEAP_PROMPTS = 2000
+
+
+class Loop(ABC):
+    """The load on one tenant during a batch that starts with `levels`."""
+
+    def __init__(self, plan: RunPlan, tenant: Tenant, levels: Sequence[Level]) -> None:
+        self._plan, self._tenant = plan.for_tenant_at(tenant.index), tenant
+        self._levels = list(levels)
+
+    @abstractmethod
+    def phases(self, names: Sequence[str]) -> list[Config]:
+        """Return AIPerf's warm-up phase, and a measured phase for each of `names`."""
+
+    @abstractmethod
+    def dataset(self, seed: int, read_input: ReadInput) -> TenantDataset:
+        """Return the requests for the warm-up and all levels."""
+
+    @abstractmethod
+    def can_run(self, level: Level, step: int) -> bool:
+        """Tell whether this level can be the batch's next one, after `step` others."""
+
+    def take_schedule(self, level: Level) -> Message | None:
+        """Return a level's send times and prompts, which are then used up, if it has any."""
+        return None
+
+
+class ClosedLoop(Loop):
+    """Keeps a number of requests in flight, which is fixed for each level when AIPerf starts."""
+
+    def __init__(self, plan: RunPlan, tenant: Tenant, levels: Sequence[Level]) -> None:
+        super().__init__(plan, tenant, levels)
+        self._slots = [plan.concurrency_of(tenant, level) or 1 for level in levels]
+
+    def phases(self, names: Sequence[str]) -> list[Config]:
+        counts, most = self._plan.suite.request_counts, max(self._slots)
+        measured = (
+            closed_phase(self._plan, name, slots)
+            for name, slots in zip(names, self._slots, strict=True)
+        )
+        return [warmup_phase(counts.warmup(most) if counts else most, most), *measured]
+
+    def dataset(self, seed: int, read_input: ReadInput) -> TenantDataset:
+        entries = _AIPERF_DEFAULT_PROMPTS if self._plan.suite.request_counts else self._entries()
+        return tenant_dataset(self._plan, entries, seed, read_input)
+
+    def can_run(self, level: Level, step: int) -> bool:
+        return [level] == self._levels[step : step + 1]
+
+    def _entries(self) -> int:
+        """Return enough prompts that even a very fast server sees none twice, up to a cap."""
+        params = self._plan.params
+        requests_per_slot_s = min(20, math.ceil(1000 / params.output_tokens))
+        enough = requests_per_slot_s * params.duration_s * sum(self._slots) + max(self._slots)
+        return min(enough, most_entries(self._plan))
+
+
+class OpenLoop(Loop):
+    """Sends requests at a rate that the user has set or a search has chosen.
+
+    Each level's send times are handed to AIPerf just before the level starts.
+    """
+
+    def __init__(self, plan: RunPlan, tenant: Tenant, levels: Sequence[Level]) -> None:
+        super().__init__(plan, tenant, levels)
+        params = plan.params
+        slots = split_concurrency(max(params.concurrency), params)
+        # The warm-up uses the first prompts, and the levels use the `_prompts` after those.
+        self._warmups = (most_concurrency(params) if params.services else slots)[tenant.index]
+        self._prompts, self._used = self._prompts_needed(), 0
+
+    def phases(self, names: Sequence[str]) -> list[Config]:
+        measured = (scheduled_phase(self._plan, name) for name in names)
+        return [warmup_phase(self._warmups, self._warmups), *measured]
+
+    def dataset(self, seed: int, read_input: ReadInput) -> TenantDataset:
+        return tenant_dataset(self._plan, self._warmups + self._prompts, seed, read_input)
+
+    def can_run(self, level: Level, step: int) -> bool:
+        """Tell whether enough fresh prompts are left. With the most allowed, they are reused."""
+        has_enough = self._used + self._count(level) <= self._prompts
+        return has_enough or self._prompts == most_entries(self._plan)
+
+    def take_schedule(self, level: Level) -> Message:
+        due_s = self._due_times_s(level)
+        numbers = range(self._used, self._used + len(due_s))
+        self._used += len(due_s)
+        prompts = [self._warmups + number % self._prompts for number in numbers]
+        return {"duration_s": self._plan.params.duration_s, "due_s": due_s, "prompts": prompts}
+
+    def _count(self, level: Level) -> int:
+        return request_counts(self._plan.params, level.load)[self._tenant.index]
+
+    def _due_times_s(self, level: Level) -> list[float]:
+        return due_times_s(self._plan.params, level, self._tenant.slot, self._tenant.index)
+
+    def _prompts_needed(self) -> int:
+        needed = sum(map(self._count, self._levels))
+        if self._plan.is_search:
+            cheap = min(_CHEAP_PROMPTS, most_synthetic(self._plan, _CHEAP_PROMPT_TOKENS))
+            needed = max(_SEARCH_RESERVE * needed, cheap)
+        return min(needed, most_entries(self._plan))
+
+
+class TraceLoop(OpenLoop):
+    """Replays a tenant's part of a request trace once.
+
+    The next replay has a new AIPerf with another seed, so it finds none of its prompts in a cache.
+    """
+
+    def __init__(
+        self, plan: RunPlan, tenant: Tenant, levels: Sequence[Level], trace: Sequence[TraceRequest]
+    ) -> None:
+        self._trace = trace
+        super().__init__(plan, tenant, levels)
+
+    def dataset(self, seed: int, read_input: ReadInput) -> TenantDataset:
+        return trace_dataset(self._plan, self._trace, self._warmups)
+
+    def can_run(self, level: Level, step: int) -> bool:
+        return step == 0
+
+    def take_schedule(self, level: Level) -> Message:
+        lengths = [request.output_tokens for request in self._trace]
+        return super().take_schedule(level) | {"asked_tokens": lengths}
+
+    def _due_times_s(self, level: Level) -> list[float]:
+        return [request.at_s for request in self._trace]
+
+    def _prompts_needed(self) -> int:
+        return len(self._trace)
