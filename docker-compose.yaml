@@ -21,8 +21,8 @@ x-airflow-environment: &airflow-environment
   AIRFLOW__CELERY__EXTRA_CELERY_CONFIG: '{"imports": ["cotenant.orchestration.preload"]}'
   AIRFLOW__CELERY__SYNC_PARALLELISM: "1"
   AIRFLOW__CELERY__WORKER_CONCURRENCY: "4"
-  # The broker hands a task out again after this long, and a load may take 36 hours.
-  AIRFLOW__CELERY_BROKER_TRANSPORT_OPTIONS__VISIBILITY_TIMEOUT: "172800"
+  # The broker hands a task out again after this long, and a set of probes may take 9 days.
+  AIRFLOW__CELERY_BROKER_TRANSPORT_OPTIONS__VISIBILITY_TIMEOUT: "864000"
   AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION: "false"
   AIRFLOW__CORE__DAGS_FOLDER: /opt/cotenant/dags
   AIRFLOW__CORE__EXECUTION_API_SERVER_URL: http://api-server:8080/execution/

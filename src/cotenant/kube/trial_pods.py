@@ -20,7 +20,7 @@ from cotenant.config.job_plans import JobPlan
 from cotenant.config.site import GIVES_EVERY_GPU, Site
 from cotenant.kube.agents import PYTHON
 from cotenant.kube.client import Cluster
-from cotenant.kube.pod_status import GPU_UNSCHEDULABLE_GRACE, why_cannot_run
+from cotenant.kube.pod_status import GPU_UNSCHEDULABLE_GRACE, container_state, why_cannot_run
 from cotenant.kube.pods import (
     COLLECTOR,
     NODE_LABEL,
@@ -174,7 +174,8 @@ def await_end(cluster: Cluster, created: Manifest, limit_s: int = _LIMIT_S) -> T
 
     if finished := wait_until(result, limit_s, _POLL_S):
         return finished
-    raise TrialTimeoutError(f"the trial pod did not start in {limit_s} s")
+    step = "finish" if container_state(cluster.pod(*where)) == "running" else "start"
+    raise TrialTimeoutError(f"the trial pod did not {step} in {limit_s} s")
 
 
 def _trial_plan(site: Site) -> JobPlan:

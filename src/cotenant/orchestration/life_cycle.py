@@ -78,25 +78,27 @@ class LifeCycle(ABC, Generic[J, A]):
     def job_task(self, task_id: str, step: Callable[[J], None], **options: Any) -> BaseOperator:
         """Return a task that calls `step(job)`, and that a stop of the DAG run interrupts."""
 
-        @task(task_id=task_id, do_xcom_push=False, show_return_value_in_logs=False, **options)
-        def run_step() -> None:
-            with monitored(context := get_current_context()):
+        def run_step(context: Context) -> None:
+            with monitored(context):
                 step(self.load_job(context))
 
-        return operator_of(run_step())
+        return _python_task(task_id, run_step, **options)
 
-    def attempt_task(self, task_id: str, step: Callable[[A], None], **options: Any) -> BaseOperator:
+    def attempt_task(
+        self, task_id: str, step: Callable[[A], None], opens_attempt: bool = False, **options: Any
+    ) -> BaseOperator:
         """Return a task that calls `step(attempt)` while the job holds its node's lease.
 
-        The task does nothing for a job that needs no node.
+        With `opens_attempt`, the task first opens a new attempt. It does nothing more for a job
+        that needs no node.
         """
 
-        def run_under_lease(job: J) -> None:
-            if job.needs_node:
-                with job.step() as attempt:
+        def run_step(context: Context) -> None:
+            with self.enter_attempt(context, opens_attempt) as attempt:
+                if attempt:
                     step(attempt)
 
-        return self.job_task(task_id, run_under_lease, **options)
+        return _python_task(task_id, run_step, **options)
 
     def pod_task(
         self,
@@ -174,6 +176,16 @@ class LifeCycle(ABC, Generic[J, A]):
                 raise CotenantError(f"{ending.stopped} before it had the node.")
             job.require_success()
         release_frozen(context)
+
+
+def _python_task(task_id: str, work: Callable[[Context], None], **options: Any) -> BaseOperator:
+    """Return a task that calls `work` with Airflow's context, and returns nothing."""
+
+    @task(task_id=task_id, do_xcom_push=False, show_return_value_in_logs=False, **options)
+    def run_step() -> None:
+        work(get_current_context())
+
+    return operator_of(run_step())
 
 
 def job_fields(context: Context, plan_type: type[BaseModel]) -> dict[str, Any]:

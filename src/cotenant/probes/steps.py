@@ -40,13 +40,11 @@ def with_fit_nodes(plan: ProbePlan, cluster: Cluster) -> ProbePlan:
     return plan.model_copy(update={"nodes": fit, "unfit_nodes": unfit})
 
 
-def preflight(job: ProbeJob) -> None:
-    """Open an attempt, clean up after crashed runs, check the site, and send the pods' scripts."""
-    job.open_attempt()
-    with job.step() as attempt:
-        attempt.clear_nodes()
-        attempt.require_site_ready()
-        attempt.send_programs()
+def preflight(attempt: ProbeAttempt) -> None:
+    """Clean up after crashed runs, check the site, and send the pods' scripts."""
+    attempt.clear_nodes()
+    attempt.require_site_ready()
+    attempt.send_programs()
 
 
 def run_probes(attempt: ProbeAttempt, create: Create, install_tools: InstallTools) -> None:

@@ -139,13 +139,14 @@ def find_artifact(row: Mapping[str, Any], store: Path | None = None) -> Path:
 
 
 def _upsert_row(connection: Connection, row: dict[str, object]) -> None:
-    """Insert a file's row, or update the row if the file's content has changed."""
+    """Insert a file's row, or update the row if the file's content or place has changed."""
+    changeable = ("uri", "size_bytes", "sha256")
     connection.execute(
         insert(artifacts)
         .values(row)
         .on_conflict_do_update(
             constraint=artifacts.primary_key,
-            set_={"stored_at": func.now()} | {key: row[key] for key in ("size_bytes", "sha256")},
-            where=artifacts.c.sha256 != row["sha256"],
+            set_={"stored_at": func.now()} | {key: row[key] for key in changeable},
+            where=(artifacts.c.sha256 != row["sha256"]) | (artifacts.c.uri != row["uri"]),
         )
     )

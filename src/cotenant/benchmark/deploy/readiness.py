@@ -8,13 +8,13 @@ import json
 import wave
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from urllib3 import encode_multipart_formdata
 
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.config.services import Kind
-from cotenant.kube.agents import BROKEN_CONNECTION, PodConnection
+from cotenant.kube.agents import BROKEN_CONNECTION
 
 PATHS: Mapping[Kind, str] = {
     "chat": "/v1/chat/completions",
@@ -44,6 +44,17 @@ class SampleRequest(NamedTuple):
     content_type: str = "application/json"
 
 
+class Connection(Protocol):
+    """An HTTP connection to one server, such as a `PodConnection`."""
+
+    @property
+    def timeout(self) -> float | None:
+        """The seconds after which `exchange` raises `TimeoutError`."""
+
+    def exchange(self, path: str, body: bytes | None, content_type: str) -> tuple[int, bytes]:
+        """Send a request, and return the reply's status and body. Raise `OSError` if it breaks."""
+
+
 def sample_request(
     plan: RunPlan, text: str = _SHORT_TEXT, tokens: int = SHORT_REPLY_TOKENS, inputs: int = 1
 ) -> SampleRequest:
@@ -68,7 +79,7 @@ def sample_request(
     return SampleRequest(PATHS[kind], json.dumps(message).encode())
 
 
-def why_no_answer(connection: PodConnection, plan: RunPlan, full: bool = False) -> str | None:
+def why_no_answer(connection: Connection, plan: RunPlan, full: bool = False) -> str | None:
     """Send a tenant one request of its kind. Return None if it did the work, or else why not.
 
     With `full`, it asks for as many tokens or results as the load does, and not for a few.
@@ -78,7 +89,7 @@ def why_no_answer(connection: PodConnection, plan: RunPlan, full: bool = False) 
     return why_unanswered(connection, plan.workload.kind, sample_request(plan, _SHORT_TEXT, **size))
 
 
-def why_unanswered(connection: PodConnection, kind: Kind, request: SampleRequest) -> str | None:
+def why_unanswered(connection: Connection, kind: Kind, request: SampleRequest) -> str | None:
     """Send a request. Return None if the reply holds a result of this kind, or else why not."""
     try:
         status, body = connection.exchange(*request)

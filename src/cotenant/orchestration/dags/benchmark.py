@@ -82,7 +82,9 @@ def _bench_dag(catalogue: Catalogue, versions: Sequence[Mode]) -> DAG:
         validate = run.validate_task()
         with TaskGroup("set_up", prefix_group_id=False):
             setups = [run.lease_task()]
-            setups.append(run.job_task("preflight", _open_and_check, **may_switch_node))
+            setups.append(
+                run.attempt_task("preflight", _preflight, opens_attempt=True, **may_switch_node)
+            )
             if any(each.device_kind == "gpu" for each in versions):
                 setups.append(run.attempt_task("prepare_node", prepare_node, **may_switch_node))
             observe = partial(start_collector, install_probe_tools=obtain_probe_tools)
@@ -150,12 +152,12 @@ class RunLifeCycle(LifeCycle[Run, RunAttempt]):
             logger.info("See: SELECT * FROM results.points WHERE run_id = '%s'", job.id)
 
 
-def _open_and_check(run: Run) -> None:
-    """Start a new attempt (one deployment) of the run, and check that the site can run it."""
-    if run.open_attempt() > 1:
-        judge(run.warehouse, run.id)  # The stored verdict still reports the earlier failure.
-    with run.step() as attempt:
-        preflight(attempt, install_engine=obtain_engine_and_models)
+def _preflight(attempt: RunAttempt) -> None:
+    """Check that the site can run a new attempt, which is one deployment of the run."""
+    if attempt.number > 1:
+        # The stored verdict still reports the earlier attempt's failure.
+        judge(attempt.job.warehouse, attempt.job.id)
+    preflight(attempt, install_engine=obtain_engine_and_models)
 
 
 _DOC = """

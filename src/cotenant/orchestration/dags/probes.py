@@ -36,7 +36,9 @@ def build_probe_dag() -> DAG:
         validate = job.validate_task()
         setups = [
             job.lease_task(),
-            job.job_task("preflight", steps.preflight, execution_timeout=SWITCH_LIMIT),
+            job.attempt_task(
+                "preflight", steps.preflight, opens_attempt=True, execution_timeout=SWITCH_LIMIT
+            ),
         ]
         # One task runs them all, or the node would wait for the scheduler between two probes.
         run_probes = partial(steps.run_probes, install_tools=obtain_probe_tools)

@@ -15,6 +15,7 @@ from cotenant.stack.services import API_SERVER
 from cotenant.stack.state import AIRFLOW_USER, StackState
 
 _PARSE_LIMIT_S = 120
+_PAGE_SIZE = 100
 
 
 class AirflowDownError(CotenantError):
@@ -44,7 +45,7 @@ class AirflowApi:
 
     def dags(self) -> dict[str, Any]:
         """Return Airflow's description of each DAG, by its id."""
-        return {dag["dag_id"]: dag for dag in self.get("/dags", limit=100)["dags"]}
+        return {dag["dag_id"]: dag for dag in self._all("/dags", "dags")}
 
     def connection(self, conn_id: str) -> dict[str, Any] | None:
         path = f"/connections/{quote(conn_id, safe='')}"
@@ -58,7 +59,7 @@ class AirflowApi:
         """
         asked = datetime.now(UTC)
         # Stale DAGs are listed too, since they still name their files. Deleted ones do not.
-        known = self.get("/dags", limit=100, exclude_stale=False)["dags"]
+        known = self._all("/dags", "dags", exclude_stale=False)
         tokens = {dag["relative_fileloc"]: dag["file_token"] for dag in known}
         files = sorted(path.name for path in (bundled_dir() / "dags").glob("*.py"))
         if lost := [name for name in files if name not in tokens]:
@@ -99,18 +100,14 @@ class AirflowApi:
 
     def active_dag_runs(self) -> list[dict[str, Any]]:
         """Return the DAG runs that are queued or running, oldest first."""
-        found: list[dict[str, Any]] = []
-        query = {"state": ["queued", "running"], "order_by": "id", "limit": 100}
-        while page := self.get("/dags/~/dagRuns", offset=len(found), **query)["dag_runs"]:
-            found += page
-        return found
+        return self._all("/dags/~/dagRuns", "dag_runs", state=["queued", "running"], order_by="id")
 
     def mark_failed(self, dag_id: str, run_id: str) -> None:
         self._request("PATCH", _run_path(dag_id, run_id), json={"state": "failed"})
 
     def task_instances(self, dag_id: str, run_id: str, *states: str) -> list[dict[str, Any]]:
         path = f"{_run_path(dag_id, run_id)}/taskInstances"
-        return list(self.get(path, state=list(states), limit=100)["task_instances"])
+        return self._all(path, "task_instances", state=list(states))
 
     def run_page(self, dag_id: str, run_id: str) -> str:
         """Return the URL of a DAG run's page in Airflow's UI."""
@@ -118,6 +115,13 @@ class AirflowApi:
 
     def get(self, path: str, **query: Any) -> Any:
         return self._request("GET", path, params=query).json()
+
+    def _all(self, path: str, key: str, **query: Any) -> list[dict[str, Any]]:
+        """Return the items under `key` from every page of a listing."""
+        found: list[dict[str, Any]] = []
+        while page := self.get(path, offset=len(found), limit=_PAGE_SIZE, **query)[key]:
+            found += page
+        return found
 
     def _request(
         self, method: str, path: str, tolerate: int | None = None, **options: Any

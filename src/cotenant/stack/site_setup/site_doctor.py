@@ -352,6 +352,8 @@ class SiteTrials:
             self._no_uuids = f"no pod gets a GPU by its UUID; {fix}"
             return Diagnosis("GPUs", "warning", f"no pod gets a GPU by its UUID: {error}")
         found = f"{len(inventory.gpus)} x {inventory.gpus[0].product}"
+        if self._no_tenants:
+            return Diagnosis("GPUs", "ok", f"{found}, as the site lists, but {self._no_tenants}")
         return Diagnosis("GPUs", "ok", f"{found}, idle, as the site lists")
 
     def _load(self, plan: RunPlan) -> Diagnosis:

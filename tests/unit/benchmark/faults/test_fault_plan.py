@@ -7,6 +7,7 @@ import yaml
 
 from cotenant.benchmark.deploy.manifests import tenant_pod
 from cotenant.benchmark.faults.pods import canary_pod, loop_pod, offender_pod, watcher_pod
+from cotenant.benchmark.plan.offender import offender_of
 from cotenant.benchmark.plan.tenants import resized_for_restart
 from cotenant.common.errors import InputError
 from cotenant.common.paths import bundled_dir
@@ -132,3 +133,13 @@ def test_a_restarted_server_is_sized_for_the_neighbours_that_it_finds():
     alone = resized_for_restart(run_plan, small, [])
     assert alone.serving.fraction_of_free == alone.serving.fraction_of_total
     assert alone.command != small.command
+
+
+def test_two_trials_make_every_service_a_victim():
+    services = [{"name": name, "model": "smollm2-135m"} for name in "abc"]
+    services[2]["count"] = 2
+    mix = plan(services=services, faults=["oom"], victims=["server"], fault_trials=4)
+    offenders = [offender_of(mix, case).name for case in mix.fault_cases]
+    assert offenders == ["tenant-4", "tenant-2", "tenant-1", "tenant-4"]
+    alike = plan(tenants=2, faults=["oom"])
+    assert {offender_of(alike, case).name for case in alike.fault_cases} == {"tenant-2"}
