@@ -69,10 +69,15 @@ def test_airflow_knows_every_setting(services):
 
 
 def test_the_brokers_visibility_timeout_exceeds_the_longest_task(services):
-    from cotenant.orchestration.dags.benchmark import build_bench_dags
+    from cotenant.orchestration.dags.benchmark import (
+        build_bench_dags,
+        build_power_dag,
+        build_probe_dag,
+    )
 
     # The task `lease` waits deferred, so it holds no message of the broker meanwhile.
-    tasks = [task for dag in build_bench_dags() for task in dag.tasks if task.task_id != "lease"]
+    dags = [*build_bench_dags(), build_probe_dag(), build_power_dag()]
+    tasks = [task for dag in dags for task in dag.tasks if task.task_id != "lease"]
     longest = max(task.execution_timeout for task in tasks)
     setting = "AIRFLOW__CELERY_BROKER_TRANSPORT_OPTIONS__VISIBILITY_TIMEOUT"
     assert int(services["worker-1"]["environment"][setting]) > longest.total_seconds()
