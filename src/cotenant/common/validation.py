@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from cotenant.common.errors import InputError
 
 # Errors may be logged, so they never quote the values of these fields.
-_MAY_BE_PRIVATE = frozenset({"env", "args", "dcgm_url"})
+_MAY_BE_PRIVATE = frozenset({"env", "command", "args", "pod", "container", "dcgm_url"})
 
 
 def canonical(name: object) -> str:

@@ -9,6 +9,7 @@ call that sends a manifest to the cluster resolves the placeholders (see
 
 import hashlib
 import re
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -72,6 +73,8 @@ PLACEHOLDER = re.compile(
 )
 # The fields that may hold a template's private value, in the template itself or in a tenant.
 _REDACTED_FIELDS = ("env", "args", "launcher", "command", "container", "pod", "objects", "dcgm_url")
+# A reference to a variable, for Kubernetes or for a shell, which stands where a secret would.
+_REFERENCE = re.compile(r"\$(\([\w.-]+\)|\{\w+\})|^\$[A-Z_][A-Z\d_]*$")
 _LOGIN_OR_QUERY = re.compile(r"(?<=://)[^/]+(?=@)|(?<=\?).+")
 
 
@@ -153,7 +156,7 @@ def redacted(plan: P) -> P:
 
 
 def _credentials(model: BaseModel) -> dict[str, str]:
-    """Map a placeholder to each credential in a template's variables, arguments and DCGM URL.
+    """Map a placeholder to each credential in a template's variables, command and DCGM URL.
 
     A placeholder names only where the value is written, so a renewed token keeps its placeholder.
     """
@@ -167,6 +170,10 @@ def _credentials(model: BaseModel) -> dict[str, str]:
     words = model.args if isinstance(model, Workload | Engine) else []
     in_words = dict.fromkeys([*secrets_after_flags(words), *filter(ALWAYS_SECRET.search, words)])
     found |= {f"args/{number}": value for number, value in enumerate(in_words, start=1)}
+    if isinstance(model, Workload):
+        found = {place: each for place, each in found.items() if not _REFERENCE.fullmatch(each)}
+        in_pod = (each for each in dict.fromkeys(_in_own_pod(model)) if each not in found.values())
+        found |= {f"command/{number}": value for number, value in enumerate(in_pod, start=1)}
     if isinstance(model, Site):
         in_url = _LOGIN_OR_QUERY.findall(model.telemetry.dcgm_url or "")
         found |= {f"dcgm_url/{number}": value for number, value in enumerate(in_url, start=1)}
@@ -176,6 +183,36 @@ def _credentials(model: BaseModel) -> dict[str, str]:
         for place, value in found.items()
         if not is_switch(value) and not (has_expressions and "{{" in value)
     }
+
+
+def _in_own_pod(workload: Workload) -> Iterator[str]:
+    """Yield the credentials in a workload's command, its `container` and its init containers."""
+    main = workload.container | {"command": workload.command, "args": workload.args}
+    for container in (main, *workload.pod.get("initContainers", [])):
+        variables = [(e["name"], str(e.get("value", ""))) for e in container.get("env", [])]
+        words = [str(word) for key in ("command", "args") for word in container.get(key) or []]
+        if container is main and not workload.command:
+            words = []
+        # A shell's script is one argument with many words.
+        scripts = [_shell_words(word) for word in words if len(word.split()) > 1]
+        found = [each for command in (words, *scripts) for each in secrets_after_flags(command)]
+        for word in (*words, *(word for script in scripts for word in script)):
+            found += ALWAYS_SECRET.findall(word)
+            name, _, value = word.partition("=")
+            if name.isidentifier() and _is_secret_name(name) and len(word.split()) == 1:
+                found.append(value)
+        for name, value in variables:
+            found += [value] if is_secret_variable(name, value) else ALWAYS_SECRET.findall(value)
+        yield from (each for each in found if not _REFERENCE.search(each))
+
+
+def _shell_words(script: str) -> list[str]:
+    lexer = shlex.shlex(script.replace("\\\n", ""), posix=True, punctuation_chars=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    try:
+        return list(lexer)
+    except ValueError:  # It is some other text, with a lone quote.
+        return script.split()
 
 
 def credentials_for_placeholders(

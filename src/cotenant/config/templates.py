@@ -1,11 +1,12 @@
 """The schemas of the template files for modes, engines, workloads and suites."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import AfterValidator, Field, JsonValue, NonNegativeInt, PositiveInt, model_validator
 
-from cotenant.common.validation import Model, match_name
+from cotenant.common.validation import Model, canonical, match_name
 from cotenant.config.fields import Burstiness, InputTokens, OutputTokens
 from cotenant.config.params import (
     LATER_PARAMS,
@@ -60,6 +61,27 @@ ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$", m
 _PARALLELISM_FLAG = re.compile(
     r"--?((tensor|pipeline|data)[-_]parallel([-_]size)?|(tp|pp|dp)([-_]size)?)(=(?P<value>.*))?"
 )
+# A batch job has no model and takes no requests, so nothing reads the lengths that stand here.
+_BATCH_DEFAULTS = {
+    "weights_mib": 0,
+    "startup_limit_s": 600,
+    **dict.fromkeys(("context_tokens", "input_tokens", "output_tokens"), 16),
+}
+# What a workload may add to its pod's spec and to its container. The rest is left to the mode.
+OWN_POD_KEYS = ("volumes", "initContainers", "imagePullSecrets", "serviceAccountName")
+OWN_CONTAINER_KEYS = ("env", "envFrom", "volumeMounts", "workingDir")
+OWN_SECURITY_KEYS = ("runAsUser", "runAsGroup", "fsGroup", "supplementalGroups")
+
+
+def _checked_pattern(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"it is not a regular expression: {error}") from None
+    return pattern
+
+
+Pattern = Annotated[str, AfterValidator(_checked_pattern)]
 
 
 class Option(Model):
@@ -272,6 +294,8 @@ class Engine(Template):
     installed: list[Patch] = Field(default_factory=list)
     requires: list[Requirement] = Field(default_factory=list)
     args: list[str]
+    # Whether a workload's `command` follows `args`. Otherwise it takes the place of the program.
+    wraps_command: bool = False
     env: dict[str, str] = Field(default_factory=dict)
     # Fields for the body of every request of the load and of a fault trial.
     request: dict[str, JsonValue] = Field(default_factory=dict)
@@ -284,7 +308,7 @@ class Engine(Template):
     version_page: AbsolutePath | None = None
     version_args: list[str] = Field(default_factory=list)
     # Matches the line that states the version. Its first group, if it has one, is what is stored.
-    version_pattern: str | None = None
+    version_pattern: Pattern | None = None
     # The oldest release of NVIDIA's driver on which the default GPU image runs.
     min_driver: PositiveInt | None = None
     # Raises a workload's `startup_limit_s`, for an engine that is slow to start with any model.
@@ -296,14 +320,9 @@ class Engine(Template):
     metrics: EngineMetrics | None = None
     operator: Operator | None = None
 
-    @field_validator("version_pattern")
-    @classmethod
-    def _is_a_pattern(cls, pattern: str | None) -> str | None:
-        try:
-            re.compile(pattern or "")
-        except re.error as error:
-            raise ValueError(f"it is not a regular expression: {error}") from None
-        return pattern
+    def for_workload(self, workload: "Workload") -> Self:
+        """Return the engine with the workload's own port, if that states one."""
+        return self.model_copy(update={"port": workload.port}) if workload.port else self
 
 
 class Volume(Model):
@@ -322,7 +341,7 @@ class Volume(Model):
 
 
 class Workload(Template):
-    """A model with its engine, its settings, its memory needs and its request lengths."""
+    """A model with its engine, settings, memory needs and request lengths, or a batch job."""
 
     # A workload that is made from a hub id or a folder has that as its name.
     name: str = Field(pattern=r"^[^,\x00-\x1f]+$", max_length=300)
@@ -333,10 +352,22 @@ class Workload(Template):
     # By default, the usual engine for its kind on the site's device.
     engine: str | None = None
     image: str | None = None
+    # What starts a batch job. For a server, the words that take the place of the engine's program.
+    command: list[str] = Field(default_factory=list)
     args: list[str] = Field(default_factory=list)
+    port: int | None = Field(default=None, ge=1, le=65535)
+    # The model's name in requests, where that is not the workload's.
+    served_model_name: str | None = Field(default=None, pattern=r"^[^{}\n]+$", max_length=1024)
     env: dict[str, str] = Field(default_factory=dict)
     volumes: list[Volume] = Field(default_factory=list)
-    weights_mib: int = Field(gt=0)
+    # Further parts of the pod's spec and of its container, as Kubernetes writes them.
+    pod: Patch = Field(default_factory=dict)
+    container: Patch = Field(default_factory=dict)
+    # For a batch job: what finds its step count in a line of output, and the GPU memory it needs.
+    progress: Annotated[Pattern, Field(min_length=1, max_length=1000)] | None = None
+    memory_mib: PositiveInt | None = None
+    # It is 0 only for a batch job.
+    weights_mib: NonNegativeInt
     # Takes the place of `weights_mib` where the engine loads a GGUF file.
     gguf_weights_mib: PositiveInt | None = None
     kv_bytes_per_token: PositiveInt | None = None
@@ -350,6 +381,40 @@ class Workload(Template):
     input_tokens: InputTokens
     output_tokens: OutputTokens
 
+    @property
+    def served_name(self) -> str:
+        """The name by which requests ask for the model."""
+        return self.served_model_name or self.name
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_job_needs_no_model(cls, data: Any) -> Any:
+        given = {canonical(k): v for k, v in data.items()} if isinstance(data, dict) else {}
+        if canonical(given.get("kind")) != "batch":
+            return data
+        defaults = {"model": given.get("name"), **_BATCH_DEFAULTS}
+        return {key: value for key, value in defaults.items() if key not in given} | data
+
+    @model_validator(mode="after")
+    def _suits_its_kind(self) -> Self:
+        if self.kind == "batch":
+            if not self.command:
+                raise ValueError("command: a batch workload needs the one that starts its job")
+        elif not self.weights_mib:
+            raise ValueError("weights_mib: it must be greater than 0")
+        elif self.progress or self.memory_mib:
+            key = "progress" if self.progress else "memory_mib"
+            raise ValueError(f"{key}: only a workload of the kind batch has it")
+        return self
+
+    @model_validator(mode="after")
+    def _leaves_sharing_to_the_mode(self) -> Self:
+        _require_parts("pod", self.pod, (*OWN_POD_KEYS, "securityContext"))
+        _require_parts("container", self.container, OWN_CONTAINER_KEYS)
+        security = self.pod.get("securityContext", {})
+        _require_parts("pod.securityContext", security, OWN_SECURITY_KEYS)
+        return self
+
     @model_validator(mode="after")
     def _has_a_tokenizer(self) -> Self:
         if self.model.lower().endswith(".gguf") and not self.tokenizer:
@@ -358,7 +423,9 @@ class Workload(Template):
 
     @model_validator(mode="after")
     def _fits_one_gpu(self) -> Self:
-        words = [word for argument in self.args for word in argument.split()]
+        # A job's flags are its own, and `--dp` may well be its dropout.
+        arguments = [] if self.kind == "batch" else [*self.command, *self.args]
+        words = [word for argument in arguments for word in argument.split()]
         for word, following in zip(words, [*words[1:], ""], strict=False):
             flag = _PARALLELISM_FLAG.fullmatch(word)
             if flag and (flag["value"] or following) != "1":
@@ -367,6 +434,29 @@ class Workload(Template):
                     "that share one GPU, and supports no tensor, pipeline or data parallelism"
                 )
         return self
+
+
+def _require_parts(where: str, parts: object, allowed: tuple[str, ...]) -> None:
+    """Refuse a part of a pod that a workload may not set, or a list that lacks its items' names."""
+    if not isinstance(parts, Mapping):
+        raise ValueError(f"{where}: expected lines of 'key: value'")
+    for key, part in parts.items():
+        if key not in allowed:
+            raise ValueError(f"{where}: a workload may set {', '.join(allowed)}, but not {key}")
+        needed = {"volumeMounts": ("name", "mountPath"), "envFrom": ()}.get(key, ("name",))
+        is_listed = key in ("env", "envFrom", "volumeMounts", *OWN_POD_KEYS[:3])
+        if is_listed and not _is_list_with(part, needed):
+            each = f", each with {' and '.join(needed)}" * bool(needed)
+            raise ValueError(f"{where}.{key}: expected a list of mappings{each}")
+        for container in part if key == "initContainers" else ():
+            _require_parts(f"{where}.{key}", {"env": container.get("env", [])}, ("env",))
+
+
+def _is_list_with(items: object, keys: tuple[str, ...]) -> bool:
+    return isinstance(items, list) and all(
+        isinstance(item, dict) and all(isinstance(item.get(key), str) for key in keys)
+        for item in items
+    )
 
 
 class Suite(Template):

@@ -89,6 +89,8 @@ def programs_config_map(plan: PodPlan, attempt: AttemptId, programs: Mapping[str
 
 def with_programs(pod: Manifest, attempt: AttemptId) -> Manifest:
     """Return the pod with cotenant's scripts (a ConfigMap) and an empty work folder mounted."""
+    if any(volume["name"] == "programs" for volume in pod["spec"].get("volumes", [])):
+        return pod
     source = {"configMap": {"name": attempt.name("programs")}}
     pod = with_volume(pod, "programs", PROGRAMS_DIR, source)
     return with_volume(pod, "work", WORK_DIR, {"emptyDir": {}})

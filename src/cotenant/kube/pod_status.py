@@ -94,13 +94,31 @@ def fatal_problem(
         if ended.get("reason") == "OOMKilled":
             return "it ran out of memory"
         return f"it exited with code {ended['exitCode']} {ended.get('message', '')}".strip()
-    if (waiting := state.get("waiting", {})).get("reason") in _FATAL_WAIT_REASONS:
-        return f"{_FATAL_WAIT_REASONS[waiting['reason']]}: {waiting.get('message', '')}"
+    if problem := _waiting_problem(state) or _init_problem(status):
+        return problem
     for condition in status.get("conditions", []):
         if condition.get("reason") == "Unschedulable":
             since = datetime.fromisoformat(condition["lastTransitionTime"])
             if now - since > grace:
                 return f"it is unschedulable: {condition.get('message', '')}"
+    return None
+
+
+def _waiting_problem(state: Manifest) -> str | None:
+    waiting = state.get("waiting", {})
+    reason = _FATAL_WAIT_REASONS.get(waiting.get("reason"))
+    return reason and f"{reason}: {waiting.get('message', '')}"
+
+
+def _init_problem(status: Manifest) -> str | None:
+    """Return how one of the pod's init containers has failed for good, or None."""
+    for each in status.get("initContainerStatuses") or []:
+        state = each.get("state", {})
+        problem, ended = _waiting_problem(state), state.get("terminated", {})
+        if ended.get("exitCode") and status.get("phase") == "Failed":
+            problem = f"it exited with code {ended['exitCode']} {ended.get('message', '')}".strip()
+        if problem:
+            return f"its init container {each['name']} failed: {problem}"
     return None
 
 

@@ -151,6 +151,8 @@ def test_a_pod_program_needs_nothing_that_its_pod_lacks(name):
         # AIPerf depends on psutil and aiohttp, so the load pod has them.
         | ({"psutil"} if name == "load_agent.py" else set())
         | ({"aiohttp"} if name == "timed_aiperf.py" else set())
+        # The engine `job` has a PyTorch image.
+        | ({"torch"} if name == "tiny_training.py" else set())
         # The MPI probe asks for an image that has mpi4py.
         | ({"mpi4py"} if name == "probe_mpi.py" else set())
         | {file.removesuffix(".py") for file in pod_programs()}

@@ -4,6 +4,7 @@ The pods are the tenants' model servers, the telemetry collector, the load gener
 daemon. Servers and the load generator also get the volumes and variables that reach the model.
 """
 
+import re
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 
@@ -12,11 +13,12 @@ from cotenant.benchmark.plan.run_plan import RunPlan, Tenant, fill_words
 from cotenant.benchmark.plan.serving import version_in_tag
 from cotenant.config.devices import HOST_DEVICE
 from cotenant.config.expressions import fill, merge
-from cotenant.config.templates import Volume
+from cotenant.config.templates import Volume, Workload
 from cotenant.kube.agents import (
     AIPERF,
     PROBE,
     PROBE_REPORT,
+    PROGRAMS_DIR,
     agent_pod,
     pod_programs,
     program_files,
@@ -52,23 +54,41 @@ MPS_PIPE_DIR = "/run/cotenant-mps"
 # first two. Dynamo's pods find each other through the Kubernetes API, with the token of a service
 # account that its operator creates for them.
 _NOT_FOR_OPERATORS = ("restartPolicy", "activeDeadlineSeconds", "automountServiceAccountToken")
+# The start of the names of a workload's own volumes, which keeps them apart from cotenant's.
+_OWN = "own-"
 
 
 def server_volumes(plan: RunPlan) -> list[Volume]:
-    """Return a model server's volumes: host paths, the workload's own, and the model cache."""
-    cache = plan.site.hub.cache if _uses_hub(plan.files.model, plan.files.tokenizer) else None
-    return [*host_volumes(plan), *plan.workload.volumes, *filter(None, [cache])]
+    """Return one tenant's volumes: host paths, the workload's own, and the model cache.
+
+    `plan` is that tenant's, as `for_tenant_at` returns it.
+    """
+    workload, cache = plan.workload, plan.site.hub.cache
+    own = [each.path for each in workload.volumes]
+    own += [each["mountPath"] for each in workload.container.get("volumeMounts", [])]
+    is_cached = cache and _uses_hub(*_model_locations(plan)) and cache.path not in own
+    return [*host_volumes(plan), *workload.volumes, *([cache] if cache and is_cached else [])]
+
+
+def _model_locations(plan: RunPlan) -> list[str]:
+    """Return the path or hub name of one tenant's model and tokenizer. A batch job has neither."""
+    return [] if plan.workload.kind == "batch" else [plan.files.model, plan.files.tokenizer]
+
+
+def _with_tokenizers(plan: RunPlan) -> list[RunPlan]:
+    """Return the plan of each workload whose tokenizer the load pod reads."""
+    return [each for each in plan.by_workload if each.workload.kind != "batch"]
 
 
 def tokenizers(plan: RunPlan) -> list[str]:
     """Return the path or hub name of each workload's tokenizer."""
-    return [each.files.tokenizer for each in plan.by_workload]
+    return [each.files.tokenizer for each in _with_tokenizers(plan)]
 
 
 def tokenizer_volumes(plan: RunPlan) -> list[Volume]:
     """Return the volumes that the load pod needs for tokenizers, apart from `host_paths`."""
     hub, needed = plan.site.hub, []
-    for each in plan.by_workload:
+    for each in _with_tokenizers(plan):
         if not _uses_hub(tokenizer := each.files.tokenizer):
             needed += [volume for volume in each.workload.volumes if _lies_in(tokenizer, volume)]
         elif hub.cache and hub.offline:
@@ -237,6 +257,7 @@ def tenant_objects(
 
     The last is its pod, or the custom object from which an operator creates its pods.
     """
+    plan = plan.for_tenant_at(tenant.index)
     tenant_metadata = metadata(plan, attempt, tenant.name, "tenant")
     shared = shared_objects(plan, attempt, tenant)
     pod = tenant_pod(plan, attempt, tenant, mps)
@@ -267,7 +288,7 @@ def shared_objects(plan: RunPlan, attempt: AttemptId, tenant: Tenant) -> list[Ma
 def tenant_pod(
     plan: RunPlan, attempt: AttemptId, tenant: Tenant, mps: Manifest | None = None
 ) -> Manifest:
-    """Return the pod of a tenant's model server, with its mode's patches applied.
+    """Return the pod of a tenant's server or job, with its mode's patches applied.
 
     `mps` is what the run's own MPS daemon, once started, has set up for this tenant.
     """
@@ -278,13 +299,14 @@ def tenant_pod(
         try_mib = tenant.grant.allocation_to_try_mib(plan.site.device)
         command = ["python3", PROBE, "start", PROBE_REPORT, str(try_mib), "--", *command]
     pod = _server_pod(plan, attempt, tenant.name, command, tenant.env)
+    pod = _with_own_parts(pod, plan.workload, tenant.checks("mps_client"))
     pod = with_volume(pod, "marker", attempt.marker(tenant.name), {"emptyDir": {}})
     if not plan.engine.operator:
         pod = with_container(pod, {"ports": [{"name": "http", "containerPort": plan.engine.port}]})
-    if plan.on_gpu:
+    if any(word.startswith(f"{PROGRAMS_DIR}/") for word in command):
         pod = with_programs(pod, attempt)
-        if plan.node.plugin != "hami":
-            pod = merge(pod, BYPASS_HAMI)
+    if plan.on_gpu and plan.node.plugin != "hami":
+        pod = merge(pod, BYPASS_HAMI)
     if plan.mode.mps_daemon:
         pod = _as_mps_client(pod, mps or {"pipe_dir": MPS_PIPE_DIR})
     pod = with_container(pod, _with_amounts_as_text(tenant.container))
@@ -322,9 +344,50 @@ def _server_pod(
     volumes = server_volumes(plan)
     container = base_container(plan, "tenant", plan.engine_runtime.image, command, env)
     # These come first, so that a workload's own variables win.
-    hub = _hub_access(plan, volumes, plan.files.model, plan.files.tokenizer)
+    hub = _hub_access(plan, volumes, *_model_locations(plan))
     container["env"][:0] = hub.get("env", [])
     return base_pod(plan, attempt, part, "tenant", container, volumes)
+
+
+def _with_own_parts(pod: Manifest, workload: Workload, uses_mps: bool) -> Manifest:
+    """Return a tenant's pod with the workload's `pod` and `container` merged into it."""
+    [container], own = pod["spec"]["containers"], workload.container
+    names = {each["name"] for each in own.get("env", [])}
+
+    def referring(found: re.Match[str]) -> str:
+        return found[0][1:] if found[1] in names or own.get("envFrom") else found[0]
+
+    container = container | {
+        # Each `$` has been doubled, but Kubernetes has to fill in the variables that only it knows.
+        "command": [re.sub(r"\$\$\(([\w.-]+)\)", referring, each) for each in container["command"]],
+        "env": [each for each in container["env"] if each["name"] not in names],
+    }
+    pod = pod | {"spec": pod["spec"] | {"containers": [container]}}
+    spec = _with_own_names(workload.pod, "volumes")
+    if starters := spec.get("initContainers"):
+        spec["initContainers"] = [_with_own_names(each, "volumeMounts") for each in starters]
+    pod = with_container(merge(pod, {"spec": spec}), _with_own_names(own, "volumeMounts"))
+    if uses_mps:
+        # It would hide the node's /dev/shm, which MPS clients share with their server.
+        [container] = pod["spec"]["containers"]
+        kept = [each for each in container["volumeMounts"] if not _is_own_shared_memory(each)]
+        pod["spec"] |= {"containers": [container | {"volumeMounts": kept}]}
+    return pod
+
+
+def _is_own_shared_memory(mount: Manifest) -> bool:
+    return bool(mount["name"].startswith(_OWN) and mount["mountPath"].rstrip("/") == "/dev/shm")
+
+
+def _with_own_names(part: Manifest, key: str) -> Manifest:
+    """Return a copy of a workload's part, with the volumes or mounts under `key` renamed."""
+    renamed = [each | {"name": _own_name(each.get("name", ""))} for each in part.get(key, [])]
+    return part | ({key: renamed} if renamed else {})
+
+
+def _own_name(name: str) -> str:
+    # A volume's name has at most 63 characters, and one that is so long is none of cotenant's.
+    return f"{_OWN}{name}" if len(_OWN + name) <= 63 else name
 
 
 def _as_mps_client(pod: Manifest, mps: Manifest) -> Manifest:

@@ -51,7 +51,7 @@ _DECIDERS: dict[Decider, tuple[str, str]] = {
     "engine": ("the engine {engine}", "change it in a copy of the engine"),
 }
 # These choose a tenant's GPU or its limits, under MPS or HAMi's library.
-_SHARING_VARIABLE = re.compile(
+SHARING_VARIABLE = re.compile(
     r"(CUDA|NVIDIA)_VISIBLE_DEVICES|GPU_CORE_UTILIZATION_POLICY|CUDA_DISABLE_CONTROL"
     r"|CUDA_OVERSUBSCRIBE|CUDA_DEVICE_(MEMORY|SM)_LIMIT(_\d+)?|CUDA_MPS_(?!LOG_)\w+"
 )
@@ -67,6 +67,7 @@ def with_tenants(plan: RunPlan) -> RunPlan:
     It also fills in what the mode needs of the cluster and the node. If the plan had no tenants
     yet, workload flags that contradict it are refused.
     """
+    plan = plan.model_copy(update={"engine": plan.engine.for_workload(plan.workload)})
     in_mode = f"mode {plan.mode.name}"
     by_device = [divide(device, plan.params, slot) for slot, device in enumerate(plan.devices)]
     scopes = [
@@ -75,6 +76,7 @@ def with_tenants(plan: RunPlan) -> RunPlan:
     for _, names in scopes:
         require(plan.mode.requires, names, in_mode)
     tenants = [_build_tenant(plan, portion, names, not plan.tenants) for portion, names in scopes]
+    _require_one_mps_user(plan, tenants)
 
     first = scopes[0][1]
     installed = [
@@ -108,6 +110,22 @@ def resized_for_restart(plan: RunPlan, tenant: Tenant, running: Sequence[Tenant]
     return _build_tenant(plan, portion, _template_names(plan, portion, portions), is_checked=False)
 
 
+def _require_one_mps_user(plan: RunPlan, tenants: Sequence[Tenant]) -> None:
+    """Refuse MPS clients of several users, since a server takes one and makes the others wait."""
+    users = {
+        own.workload.pod.get("securityContext", {}).get("runAsUser", own.engine.user): own.workload
+        for tenant in tenants
+        if tenant.checks("mps_client") and "securityContext" not in tenant.pod.get("spec", {})
+        for own in [plan.for_tenant_at(tenant.index)]
+    }
+    if len(users) > 1:
+        stated = " and ".join(f"{each.name} as user {user}" for user, each in users.items())
+        raise InputError(
+            f"mode {plan.mode.name}: MPS serves one user at a time, but it would run {stated}. "
+            "Give the workloads the same `pod.securityContext.runAsUser`"
+        )
+
+
 def _flag_reader(plan: RunPlan) -> FlagReader:
     return FlagReader(plan.engine.args, plan.engine.pinned)
 
@@ -124,7 +142,14 @@ class _ServerSettings:
     # The engine's `pinned` flags, or none if the engine is left to choose.
     pinned: Mapping[str, str]
 
-    def words(self) -> list[str]:
+    def command(self) -> list[str]:
+        """Return the program that the tenant runs, with its arguments."""
+        workload, program = self.plan.workload, self.plan.engine_runtime.program
+        if self.plan.engine.wraps_command:
+            return [program, *self.engine_words, *workload.command, *workload.args]
+        return [*(workload.command or [program]), *self._words()]
+
+    def _words(self) -> list[str]:
         """Return the server's arguments: the engine's flags and the workload's, each set once."""
         replaced = {each.name for _, each in self._given if self._may_replace(each)}
         pinned = [word for flag in self.pinned.items() for word in flag]
@@ -166,7 +191,8 @@ class _ServerSettings:
         site, workload, read = self.plan.site, self.plan.workload, self._reader
         # A site's variables are for all its pods. The engine's own take their place in a tenant.
         site_env = {name: value for name, value in site.env.items() if name not in self.engine_env}
-        of_workload = [*read.variables(workload.env), *read.flags(workload.args)]
+        flags = [] if self.plan.engine.wraps_command else read.flags(workload.args)
+        of_workload = [*read.variables(workload.env), *flags]
         return [
             *((f"the site {site.name}", each) for each in read.variables(site_env)),
             *((f"the workload {workload.name}", each) for each in of_workload if each.name),
@@ -218,23 +244,25 @@ class _ServerSettings:
     def _problems_of_variables(self, mode_env: Mapping[str, object]) -> Iterator[str]:
         """Yield an error for each site or workload variable that overrides the mode or engine."""
         plan, site, workload = self.plan, self.plan.site, self.plan.workload
-        sources = {f"the site {site.name}": site.env, f"the workload {workload.name}": workload.env}
+        # A variable that refers to a Secret or the like has a value that is not known here.
+        own_env = workload.env | {each["name"]: "" for each in workload.container.get("env", [])}
+        sources = {f"the site {site.name}": site.env, f"the workload {workload.name}": own_env}
         for source, env in sources.items():
             for name, value in env.items():
                 if name in _USER_VARIABLES or value == str(mode_env.get(name)):
                     continue
                 is_own_gpu = (name, value) == ("CUDA_VISIBLE_DEVICES", "0")
                 is_own_gpu = is_own_gpu and site.gpu_access not in GIVES_EVERY_GPU
-                is_sharing = plan.on_gpu and _SHARING_VARIABLE.fullmatch(name) and not is_own_gpu
+                is_sharing = plan.on_gpu and SHARING_VARIABLE.fullmatch(name) and not is_own_gpu
                 if is_sharing or name in mode_env:
                     yield (
                         f"{source} sets the variable {name}, but the mode {plan.mode.name} decides "
                         "that for each tenant. Remove it; the param `share` sets a tenant's part"
                     )
         known = {name for rule in self._reader.kind.flags for name in rule.env}
-        for name in sorted(workload.env.keys() & self.engine_env.keys() - known):
+        for name in sorted(own_env.keys() & self.engine_env.keys() - known):
             is_planned = "{{" in plan.engine.env.get(name, "")
-            if is_planned and workload.env[name] != self.engine_env[name]:
+            if is_planned and own_env[name] != self.engine_env[name]:
                 yield (
                     f"the workload {workload.name} sets the variable {name}, but the engine "
                     f"{plan.engine.name} works out another value for each tenant. Remove it"
@@ -281,7 +309,8 @@ def _template_names(
         "stack": plan.mode.stack | plan.site.stack,
         "params": plan.params,
         "options": plan.options,
-        "workload": plan.workload,
+        # An engine serves the model under `workload.name`.
+        "workload": plan.workload.model_copy(update={"name": plan.workload.served_name}),
         "model": plan.files.model,
         "tokenizer": plan.files.tokenizer,
         "revision": None if plan.files.model.startswith("/") else plan.workload.revision,
@@ -301,6 +330,8 @@ def _build_tenant(
     plan = plan.for_tenant_at(portion.index)
     mode, engine = plan.mode, plan.engine
     in_mode, in_engine = f"mode {mode.name}", f"engine {engine.name}"
+    if plan.workload.kind != "batch" and not plan.workload.weights_mib:
+        raise InputError(f"kind: {plan.workload.name} is a batch job, and serves no requests")
     grant = Grant.of_mode(fill(mode.grant, names, in_mode), plan.site.device, portion, in_mode)
     serving = size_engine(
         plan.params, plan.workload, engine, plan.suite, portion, grant, plan.trace
@@ -329,7 +360,7 @@ def _build_tenant(
             "serving": serving,
             "pinned": server.pinned_values(),
             "launcher": launcher,
-            "command": [*launcher, plan.engine_runtime.program, *server.words()],
+            "command": [*launcher, *server.command()],
             "env": env | plan.workload.env,
             "pod": fill(mode.pod, names, in_mode),
             "container": container,
