@@ -63,7 +63,7 @@ def sample_request(
     A chat model gets `text` and is asked for `tokens`. An embedding model or a reranker gets
     `inputs` copies of it, and a transcription model a second of silence.
     """
-    kind, message = plan.workload.kind, dict[str, Any](model=plan.workload.name)
+    kind, message = plan.workload.kind, dict[str, Any](model=plan.workload.served_name)
     if kind == "batch":
         return SampleRequest(PATHS[kind])
     if kind == "transcription":

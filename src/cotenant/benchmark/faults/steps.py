@@ -286,7 +286,7 @@ def victim_request(plan: RunPlan, url: str) -> dict[str, Any]:
     if kind == "chat":
         tokens = min(_REPLY_TOKENS, params.output_tokens)
         extra = plan.engine.request
-        return common | {"model": plan.workload.name, "tokens": tokens, "extra": extra}
+        return common | {"model": plan.workload.served_name, "tokens": tokens, "extra": extra}
     if kind == "batch":
         return common
     text = " ".join(["word"] * min(_TEXT_WORDS, params.input_tokens))
