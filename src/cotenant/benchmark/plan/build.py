@@ -130,7 +130,13 @@ def _check_fit(plan: RunPlan) -> None:
         )
     for index in range(len(plan.workloads) or 1):
         _check_context(plan.for_tenant_at(index))
-    volumes = [volume for each in workloads for volume in each.volumes]
+    # The one load pod mounts the volumes that hold the tokenizers.
+    volumes = [
+        volume
+        for each in plan.by_workload
+        for volume in each.workload.volumes
+        if f"{each.files.tokenizer}/".startswith(f"{volume.path.rstrip('/')}/")
+    ]
     for volume in volumes:
         if any(other.path == volume.path and other != volume for other in volumes):
             raise InputError(f"models: their workloads mount different volumes at {volume.path}")
