@@ -14,7 +14,10 @@ from cotenant.common.errors import InputError
 from cotenant.common.input_files import parse_mapping, read_limited
 from cotenant.common.paths import bundled_dir, home_dir, resolve_folder
 from cotenant.common.validation import canonical, match_name
+from cotenant.config.hub.names import parse_model_name
+from cotenant.config.hub.workloads import ModelReader
 from cotenant.config.probe_templates import Probe
+from cotenant.config.services import Kind
 from cotenant.config.site import EMBEDDED_GPU_SITE, EMBEDDED_SITE, Site
 from cotenant.config.templates import DeviceKind, Engine, Mode, Suite, Template, Workload
 from cotenant.config.traces import MAX_TRACE_BYTES, TraceRequest, parse_trace
@@ -29,6 +32,15 @@ _FOLDERS: dict[type[Template], str] = {
     Suite: "suites",
     Site: "sites",
     Probe: "probes",
+}
+# A workload's file may leave these keys out. The values only let the rest of it be checked.
+_UNSTATED = {
+    "description": "",
+    "weights_mib": 1,
+    "context_tokens": 1,
+    "startup_limit_s": 5,
+    "input_tokens": 1,
+    "output_tokens": 4,
 }
 
 
@@ -59,7 +71,21 @@ def _parsed(kind: type[Template], name: str, path: Path, content: bytes) -> tupl
     data = parse_mapping(content, str(path), is_bundled=path.parent.parent == bundled_folder())
     if canonical(stated := data.pop("name", name)) != canonical(name):
         raise InputError(f"{path}: it says 'name: {stated}', but the file's name counts")
-    return kind.parse({"name": name, **data}, str(path)), hashlib.sha256(content).hexdigest()
+    digest = hashlib.sha256(content).hexdigest()
+    if kind is not Workload:
+        return kind.parse({"name": name, **data}, str(path)), digest
+    given = {canonical(key) for key in data}
+    unstated = {key: value for key, value in _UNSTATED.items() if key not in given}
+    workload = Workload.parse({"name": name, **unstated, **data}, str(path))
+    if unstated:
+        written = workload.model_fields_set - unstated.keys()
+        workload = Workload.model_construct(written, **dict(workload))
+    return workload, digest
+
+
+def _is_partial(template: Template) -> bool:
+    """Tell whether a template is a workload whose file leaves keys to be worked out."""
+    return isinstance(template, Workload) and not template.model_fields_set >= _UNSTATED.keys()
 
 
 class TraceFile(NamedTuple):
@@ -94,19 +120,67 @@ class Catalogue:
         self._folders = template_folders() if folders is None else folders
         self._loaded: dict[Path, tuple[Template, str]] = {}
         self._traces: dict[Path, TraceFile] = {}
+        self._models = ModelReader()
+        # By workload: the commit, or the folder's digest, of the model whose files were read.
+        self._model_versions: dict[str, str] = {}
 
     def names(self, kind: type[Template]) -> list[str]:
         return sorted(self._files(kind))
 
     def get(self, kind: type[T], name: object) -> T:
         """Return the named template, ignoring case and `-` versus `_`, or raise `InputError`."""
+        template = self.as_written(kind, name)
+        if isinstance(template, Workload):
+            return cast(T, self._from_file(template, None, None))
+        return template
+
+    def as_written(self, kind: type[T], name: object) -> T:
+        """Return a template without reading any model's files, for the keys that its file states.
+
+        What a workload's file leaves out has no meaningful value.
+        """
         template, _ = self._load(kind, name)
         assert isinstance(template, kind)
         return template
 
-    def workload(self, model: object, site: Site | None = None) -> Workload:
-        """Return the workload that a `model` param names, if `site` allows it."""
-        return self.get(Workload, model)
+    def model_name(self, model: object) -> str:
+        """Return a `model` param in its usual spelling, without reading the model's files."""
+        if named := parse_model_name(model):
+            return str(named)
+        try:
+            return match_name("model", model, self._files(Workload))
+        except InputError as error:
+            raise InputError(f"{error}; a hub id has the form org/name") from None
+
+    def workload(
+        self, model: object, site: Site | None = None, kind: Kind | None = None
+    ) -> Workload:
+        """Return the workload that a workload's name, a hub id or a folder stands for.
+
+        `site` must allow the model, and without one no folder is read. `kind` takes the place of
+        the model's own.
+        """
+        name = self.model_name(model)
+        if site:
+            site.require_allowed(name)
+        if not (named := parse_model_name(name)):
+            return self._from_file(self.as_written(Workload, name), site, kind)
+        workload, version = self._models.named(named, site, kind)
+        if site:
+            site.require_allowed(workload.name)  # The hub may have moved it to another owner.
+        self._model_versions[workload.name] = version
+        return workload
+
+    def _from_file(self, written: Workload, site: Site | None, kind: Kind | None) -> Workload:
+        """Return a file's workload, completed from its model's files if it leaves keys out."""
+        override = {"kind": kind} if kind else {}
+        if not _is_partial(written):
+            return written.model_copy(update=override) if kind else written
+        stated = written.model_dump(exclude_unset=True) | override
+        workload, version = self._models.completed(stated, site)
+        if version:
+            self._model_versions[workload.name] = version
+        return workload
 
     def located_site(self, name: object) -> Site:
         """Return the site with its node chosen. All plans from one catalogue get the same node."""
@@ -135,7 +209,10 @@ class Catalogue:
         return None if absent else self.get(Site, name)
 
     def readable(self, kind: type[T]) -> list[T]:
-        """Return all templates of a kind, skipping broken ones with a warning so that DAGs load."""
+        """Return all templates of a kind, skipping broken ones with a warning so that DAGs load.
+
+        Workloads are `as_written`, so that a listing never waits for the hub.
+        """
         templates = []
         for name, path in sorted(self._files(kind).items()):
             try:
@@ -145,10 +222,21 @@ class Catalogue:
         return templates
 
     def fingerprints(self, *templates: Template) -> dict[str, str]:
-        """Return, by path, the SHA-256 of the exact bytes that each template was read from."""
+        """Return, by path, the SHA-256 of the exact bytes that each template was read from.
+
+        A model whose files were read adds `models/NAME` with its commit, or `models/PATH` with its
+        folder's digest.
+        """
         digests = {}
         for template in templates:
             kind = type(template)
+            if isinstance(template, Workload) and (
+                version := self._model_versions.get(template.name)
+            ):
+                is_folder = template.model.startswith("/")
+                digests[f"models/{template.model if is_folder else template.name}"] = version
+            if "/" in template.name:
+                continue
             _, digest = self._load(kind, template.name)
             digests[f"templates/{_FOLDERS[kind]}/{template.name}.yaml"] = digest
         return digests
@@ -172,12 +260,12 @@ class Catalogue:
         return self._traces[path]
 
     def _trace_files(self) -> dict[str, Path]:
-        return self._files_in("traces", ".jsonl")
+        return self.files_in("traces", ".jsonl")
 
     def _files(self, kind: type[Template]) -> dict[str, Path]:
-        return self._files_in(_FOLDERS[kind], ".yaml", ".yml")
+        return self.files_in(_FOLDERS[kind], ".yaml", ".yml")
 
-    def _files_in(self, subfolder: str, *suffixes: str) -> dict[str, Path]:
+    def files_in(self, subfolder: str, *suffixes: str) -> dict[str, Path]:
         return {
             path.stem.lower(): path
             for folder in self._folders

@@ -4,6 +4,7 @@ A site also says what its owner allows there: changes to the node, faults, probe
 """
 
 import re
+from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal, NoReturn, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
@@ -11,6 +12,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 from cotenant.common.errors import InputError
 from cotenant.common.validation import Model, canonical
 from cotenant.config.devices import Device
+from cotenant.config.endpoints import Endpoints
 from cotenant.config.params import Faults
 from cotenant.config.templates import (
     AbsolutePath,
@@ -73,6 +75,7 @@ MachineId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_le
 
 EMBEDDED_SITE = "embedded"
 EMBEDDED_GPU_SITE = "embedded-gpu"
+EMBEDDED_CONN_ID = "cotenant_embedded"
 EXAMPLE_SITE = "example"
 EXAMPLE_SITES = {"cpu": EXAMPLE_SITE, "gpu": "example-gpu"}
 # The connection that `up --kubeconfig` and Compose make.
@@ -357,6 +360,10 @@ class Site(Template):
     # Local copies of models, by hub name. A workload uses a copy only if it names the same
     # revision.
     models: dict[str, ModelFiles] = Field(default_factory=dict)
+    # Patterns of the workloads, hub ids and folders that a trigger may name. None allows all.
+    allowed_models: list[Annotated[str, Field(min_length=1, max_length=300)]] | None = None
+    # Servers that already run, by name. The DAG measure_endpoints can load only these.
+    endpoints: Endpoints = Field(default_factory=dict)
     # What the node cannot do, each with the reason.
     lacks: dict[Capability, str] = Field(default_factory=dict)
 
@@ -458,6 +465,21 @@ class Site(Template):
             image=override.image or default.image, program=override.program or default.program
         )
 
+    def require_allowed(self, model: str) -> None:
+        """Refuse a workload's name, a hub id or a folder that `allowed_models` does not match."""
+        patterns = self.allowed_models
+        if patterns is not None and not any(_matches(model, each.strip()) for each in patterns):
+            raise InputError(
+                f"model: the site {self.name} does not allow {model}. Its `allowed_models` are: "
+                f"{', '.join(patterns) or 'none'}"
+            )
+
+    @property
+    def is_embedded(self) -> bool:
+        """Whether the node is this machine's own, whose user may name any folder."""
+        is_named = self.name in (EMBEDDED_SITE, EMBEDDED_GPU_SITE)
+        return is_named or self.kubernetes_conn_id == EMBEDDED_CONN_ID
+
     @property
     def is_example(self) -> bool:
         return self.name in EXAMPLE_SITES.values()
@@ -468,6 +490,21 @@ class Site(Template):
         if self.device.kind == "gpu":
             return False
         return not self.load_cores or not set(self.load_cores).isdisjoint(self.device.cores)
+
+
+def _matches(model: str, pattern: str) -> bool:
+    """Tell whether a pattern of `allowed_models` covers a model.
+
+    Only a pattern that starts with a slash, or a lone star, covers a folder. One without `@`
+    covers every revision of a hub id.
+    """
+    if model.startswith("/"):
+        return pattern == "*" or (pattern[:1] == "/" and fnmatchcase(model, pattern.rstrip("/")))
+    if "/" not in model:
+        return fnmatchcase(canonical(model), canonical(pattern))
+    return fnmatchcase(
+        (model if "@" in pattern else model.partition("@")[0]).lower(), pattern.lower()
+    )
 
 
 def _with_placeholder(index: int, device: object) -> object:

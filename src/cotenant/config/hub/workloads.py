@@ -1,0 +1,210 @@
+"""Completes a workload from its model's files. Whatever the workload states itself is kept."""
+
+import logging
+import math
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from cotenant.common.errors import InputError
+from cotenant.common.text import listed
+from cotenant.config.hub.facts import ModelFacts
+from cotenant.config.hub.folder import FolderAbsentError, lies_within, read_folder
+from cotenant.config.hub.kinds import context_tokens, detect_kind, needs_own_code
+from cotenant.config.hub.kv_cache import kv_cache
+from cotenant.config.hub.names import ModelName, parse_model_name
+from cotenant.config.hub.weights import quantisation, weights_mib
+from cotenant.config.services import Kind
+from cotenant.config.site import Site
+from cotenant.config.templates import Workload
+
+logger = logging.getLogger(__name__)
+
+# A workload that states all of these needs none of its model's files.
+_FROM_FILES = ("kind", "weights_mib", "kv_bytes_per_token", "context_tokens")
+_HOW_TO_FIND = {
+    "kind": "chat, embedding, rerank or transcription; a service can state it too",
+    "weights_mib": "the size of the loaded weights",
+    "kv_bytes_per_token": "2 x layers x KV heads x head size x 2 bytes for plain attention, with "
+    "room for any recurrent state",
+    "context_tokens": "the most tokens in one request",
+}
+# A prompt's and a reply's tokens. A CPU core must finish several requests in a 15 s load level.
+_CHAT_TOKENS = {"cpu": (16, 16), "gpu": (1024, 256)}
+_TEXT_TOKENS = {"cpu": 64, "gpu": 256}
+_FEWEST_OUTPUT_TOKENS = 4
+# llama.cpp's Q8_0 takes 8.5 bits a weight.
+_Q8_0_PART = 8.5 / 16
+# A server gets this long, and the time to download and load its weights at this slow rate.
+_LEAST_STARTUP_S, _MOST_STARTUP_S, _LOADED_MIB_PER_S = 180, 3600, 5
+
+
+class ModelReader:
+    """Makes workloads from models' files. It reads each model once, so all plans get one commit."""
+
+    def __init__(self) -> None:
+        self._facts: dict[ModelName, ModelFacts] = {}
+
+    def named(self, name: ModelName, site: Site | None, kind: Kind | None) -> tuple[Workload, str]:
+        """Return the workload of a hub id or folder that a trigger has named, with its version."""
+        roots = _folder_roots(name.location, site) if name.is_folder else None
+        facts = self._read(name, site, roots, {})
+        stated = {"name": str(ModelName(facts.location, name.revision)), "model": facts.location}
+        return _completed(stated | ({"kind": kind} if kind else {}), facts, site), facts.version
+
+    def completed(
+        self, stated: Mapping[str, Any], site: Site | None
+    ) -> tuple[Workload, str | None]:
+        """Return the workload of a file that leaves keys out, with its model's version if read."""
+        if stated.keys() >= set(_FROM_FILES) or stated.get("kind") == "batch":
+            return _completed(stated, None, site), None
+        # A file's author may name any folder, and a hub id from before they all had two parts.
+        named = parse_model_name(stated["model"]) or ModelName(stated["model"])
+        name = ModelName(named.location, stated.get("revision") or named.revision)
+        facts = self._read(name, site, None, stated)
+        return _completed({**stated, "model": name.location}, facts, site), facts.version
+
+    def _read(
+        self, name: ModelName, site: Site | None, roots: list[str] | None, stated: Mapping[str, Any]
+    ) -> ModelFacts:
+        # This loads an HTTP client, which the DAG parser has no need of.
+        from cotenant.config.hub.remote import HubUnreachableError, read_hub_model
+
+        copy = site.models.get(name.location) if site else None
+        if copy and not name.revision:
+            name = ModelName(name.location, copy.revision)
+        keys = listed([key for key in _FROM_FILES if key not in stated])
+        try:
+            # A folder is checked anew for each site that limits where its links may lead.
+            if name.is_folder and (name not in self._facts or roots is not None):
+                self._facts[name] = read_folder(name.location, roots)
+            elif name not in self._facts:
+                facts = read_hub_model(name, bool(site and site.hub.offline))
+                self._facts[name] = self._facts[ModelName(facts.location, name.revision)] = facts
+        except FolderAbsentError as error:
+            if site is None or site.is_embedded:
+                raise
+            raise InputError(
+                f"{error}. If it is only on the node, mount it here at the same path too, or "
+                f"name a workload file that has `model: {name.location}` and states {keys}"
+            ) from None
+        except HubUnreachableError as error:
+            raise HubUnreachableError(
+                f"{error}. To do without the hub, download the model to this machine with `hf "
+                f"download`, or name a workload file that has `model: {name.location}` and states "
+                f"{keys}"
+            ) from None
+        return self._facts[name]
+
+
+def _folder_roots(path: str, site: Site | None) -> list[str] | None:
+    """Return where a named folder's links may lead, or None if anywhere.
+
+    A folder that the site does not allow is refused in the same words whether or not it exists.
+    """
+    if site is None:
+        raise InputError(
+            f"model: the folder {path} needs a site. Start the embedded one with `up`, or name one"
+        )
+    if site.is_embedded:
+        return None
+    if not lies_within(path, site.host_paths):
+        raise InputError(
+            f"model: {path} is not inside the host_paths of the site {site.name} "
+            f"({', '.join(site.host_paths) or 'it has none'}), which are the folders its pods see"
+        )
+    return site.host_paths
+
+
+def _completed(stated: Mapping[str, Any], facts: ModelFacts | None, site: Site | None) -> Workload:
+    values = (_from_files(stated, facts, site) if facts else {}) | dict(stated)
+    if facts and not facts.location.startswith("/"):
+        values["revision"] = facts.version
+    if absent := [key for key in ("weights_mib", "context_tokens") if key not in values]:
+        raise InputError(f"the workload {stated['name']}: it needs {listed(absent)}")
+    device_kind = site.device.kind if site else "cpu"
+    context, is_chat = values["context_tokens"], values["kind"] == "chat"
+    prompt, reply = _CHAT_TOKENS[device_kind] if is_chat else (_TEXT_TOKENS[device_kind], 0)
+    startup_s = _LEAST_STARTUP_S + values["weights_mib"] // _LOADED_MIB_PER_S
+    defaults = {
+        "description": f"{values.get('model', values['name'])}, of the kind {values['kind']}.",
+        "startup_limit_s": min(_MOST_STARTUP_S, startup_s),
+        # The rest of a short context is left for the chat template, or a reranker's query.
+        "input_tokens": max(1, min(prompt, context // (4 if is_chat else 2))),
+        "output_tokens": max(_FEWEST_OUTPUT_TOKENS, min(reply, context // 8)),
+    }
+    return Workload.parse(defaults | values, f"the model {stated['name']}")
+
+
+def _from_files(stated: Mapping[str, Any], facts: ModelFacts, site: Site | None) -> dict[str, Any]:
+    """Return the kind and sizes by the model's files, or raise an error that says what to state."""
+    _require_servable(stated, facts)
+    if not (kind := stated.get("kind") or detect_kind(facts)):
+        what = listed(list(filter(None, [facts.architecture, facts.pipeline_tag]))) or "nothing"
+        raise _needs(stated, ["kind"], f"its files do not tell its kind (they name {what:.200})")
+    if kind == "batch":
+        raise InputError(
+            f"kind: {facts.location} is a model, and a batch job needs a workload file"
+        )
+    kv = kv_cache(facts, kind)
+    sizes = {"weights_mib": weights_mib(facts, kind), "context_tokens": context_tokens(facts, kind)}
+    found: dict[str, Any] = {key: size for key, size in sizes.items() if size} | {"kind": kind}
+    if kv:
+        found["kv_bytes_per_token"], found["kv_bytes_per_request"] = kv
+    if absent := [key for key in _FROM_FILES if key not in found and key not in stated]:
+        why = "its files do not tell all of its sizes"
+        raise _needs(
+            stated, absent, "it has no safetensors files" if "weights_mib" in absent else why
+        )
+    scalable = ("weights_mib", "kv_bytes_per_token", "kv_bytes_per_request")
+    found["derived"] = [key for key in scalable if found.get(key) and key not in stated]
+    if "weights_mib" in found["derived"] and kind == "chat" and not quantisation(facts):
+        found["gguf_weights_mib"] = math.ceil(found["weights_mib"] * _Q8_0_PART)
+    is_on_gpu = site is not None and site.device.kind == "gpu"
+    if kind == "chat" and is_on_gpu and not facts.has_chat_template and not stated.get("args"):
+        _warn_of_no_chat_template(facts.location)
+    return found
+
+
+@cache
+def _warn_of_no_chat_template(location: str) -> None:
+    logger.warning(
+        "%s has no chat template, without which vLLM refuses chat requests. Choose its "
+        "instruction-tuned version, or give --chat-template in a workload file's `args`.",
+        location,
+    )
+
+
+def _require_servable(stated: Mapping[str, Any], facts: ModelFacts) -> None:
+    """Refuse a repository that holds no whole model, or one that needs its own code."""
+    location, has_weights = facts.location, facts.tensors or "weights_mib" in stated
+    if "adapter_config.json" in facts.files and not (facts.config and has_weights):
+        raise InputError(
+            f"model: {location} is only an adapter. Name its base model, or a folder in which the "
+            "two are merged"
+        )
+    if not has_weights and any(name.lower().endswith(".gguf") for name in facts.files):
+        raise InputError(
+            f"model: {location} has only GGUF files. Name the model that they were made from, or a "
+            "workload file that has a GGUF file's path as `model`, a `tokenizer`, "
+            f"{listed(_FROM_FILES)}"
+        )
+    if not facts.config:
+        raise InputError(f"model: {location} has no config.json, so no engine can load it")
+    if needs_own_code(facts) and not (stated.get("engine") or stated.get("image")):
+        raise InputError(
+            f"model: {location} needs its own code (auto_map in config.json), which cotenant never "
+            f"runs. If an engine has {facts.architecture or 'it':.100} built in, name a workload "
+            f"file that has `model: {location}` and that `engine`"
+        )
+
+
+def _needs(stated: Mapping[str, Any], keys: list[str], why: str) -> InputError:
+    """Return the error for values that the user has to state, with where to state them."""
+    wanted = listed([f"`{key}` ({_HOW_TO_FIND[key]})" for key in keys])
+    if "/" not in stated["name"]:
+        return InputError(f"model: {stated['model']}: {why}. Add {wanted} to {stated['name']}.yaml")
+    return InputError(
+        f"model: {stated['name']}: {why}. State {wanted} beside `model: {stated['name']}` in a "
+        "file templates/workloads/NAME.yaml of cotenant's home, and set model=NAME"
+    )
