@@ -15,7 +15,7 @@ from torch import nn
 _SYMBOLS = 32
 _HEADS = 4
 # The width, layers, sequence length and batch size. A GPU would be all but idle at a CPU's sizes.
-_SIZES = {"cpu": (64, 2, 16, 32), "cuda": (256, 4, 128, 32)}
+_SIZES = {"cpu": (64, 2, 16, 32), "cuda": (256, 4, 128, 16)}
 
 
 def main() -> None:

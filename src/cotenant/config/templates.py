@@ -63,7 +63,6 @@ _PARALLELISM_FLAG = re.compile(
 )
 # A batch job has no model and takes no requests, so nothing reads the lengths that stand here.
 _BATCH_DEFAULTS = {
-    "weights_mib": 0,
     "startup_limit_s": 600,
     **dict.fromkeys(("context_tokens", "input_tokens", "output_tokens"), 16),
 }
@@ -316,7 +315,8 @@ class Engine(Template):
     # The user id under which the image runs.
     user: NonNegativeInt = 0
     reads_gguf: bool = True
-    prefix_caching: bool | Literal["as_suite"]
+    # Both words follow the param. Without it, `as_suite` follows the suite, and `as_param` is off.
+    prefix_caching: bool | Literal["as_suite", "as_param"]
     metrics: EngineMetrics | None = None
     operator: Operator | None = None
 
@@ -363,10 +363,10 @@ class Workload(Template):
     # Further parts of the pod's spec and of its container, as Kubernetes writes them.
     pod: Patch = Field(default_factory=dict)
     container: Patch = Field(default_factory=dict)
-    # For a batch job: what finds its step count in a line of output, and the GPU memory it needs.
+    # For a batch job: what finds its step count in a line of output, and all the memory it needs.
     progress: Annotated[Pattern, Field(min_length=1, max_length=1000)] | None = None
     memory_mib: PositiveInt | None = None
-    # It is 0 only for a batch job.
+    # For a batch job, this is its `memory_mib`, or 0 if it states none.
     weights_mib: NonNegativeInt
     # Takes the place of `weights_mib` where the engine loads a GGUF file.
     gguf_weights_mib: PositiveInt | None = None
@@ -392,7 +392,8 @@ class Workload(Template):
         given = {canonical(k): v for k, v in data.items()} if isinstance(data, dict) else {}
         if canonical(given.get("kind")) != "batch":
             return data
-        defaults = {"model": given.get("name"), **_BATCH_DEFAULTS}
+        defaults = {"model": given.get("name"), "weights_mib": given.get("memory_mib") or 0}
+        defaults |= _BATCH_DEFAULTS
         return {key: value for key, value in defaults.items() if key not in given} | data
 
     @model_validator(mode="after")

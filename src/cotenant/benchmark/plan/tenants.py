@@ -330,8 +330,6 @@ def _build_tenant(
     plan = plan.for_tenant_at(portion.index)
     mode, engine = plan.mode, plan.engine
     in_mode, in_engine = f"mode {mode.name}", f"engine {engine.name}"
-    if plan.workload.kind != "batch" and not plan.workload.weights_mib:
-        raise InputError(f"kind: {plan.workload.name} is a batch job, and serves no requests")
     grant = Grant.of_mode(fill(mode.grant, names, in_mode), plan.site.device, portion, in_mode)
     serving = size_engine(
         plan.params, plan.workload, engine, plan.suite, portion, grant, plan.trace
