@@ -250,11 +250,15 @@ class RunPlan(Model):
         """Return the plan with the workload, engine, requests and SLO of one tenant of a device."""
         if not self.workloads:
             return self
-        own: dict[str, object] = {"workload": self.workloads[index]}
+        workload, engine = (
+            self.workloads[index],
+            self.engines[index] if self.engines else self.engine,
+        )
+        own: dict[str, object] = {"workload": workload, "engine": engine.for_workload(workload)}
         if self.engines:
             unset = {name: RunParams.model_fields[name].default for name in _OPTIONAL_SETTINGS}
             params = self.params.model_copy(update=unset | self.service_at(index).request_settings)
-            own |= {"engine": self.engines[index], "params": params}
+            own["params"] = params
         return self.model_copy(update=own)
 
     def for_tenant(self, name: str) -> "RunPlan":
@@ -357,7 +361,10 @@ class RunPlan(Model):
         if self.on_gpu and self.engine.gpu_image:
             default = Runtime(image=self.engine.gpu_image, program=default.program)
         runtime = self.runtime(self.engine.name, default)
-        return Runtime(image=self.workload.image or runtime.image, program=runtime.program)
+        # A longer command may do more than start the server, so it is not asked for the version.
+        own = self.workload.command
+        program = own[0] if len(own) == 1 and not self.engine.wraps_command else runtime.program
+        return Runtime(image=self.workload.image or runtime.image, program=program)
 
     @property
     def engine_tunes_itself(self) -> bool:
