@@ -1,10 +1,12 @@
-"""A fake chat server that fails or hangs on demand, which a real server cannot be made to do."""
+"""A fake model server that fails or hangs on demand, which a real server cannot be made to do."""
 
+import email
 import json
 import threading
 import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, urlsplit
 
 
 @contextmanager
@@ -63,10 +65,55 @@ def _stream_in_chunks(handler, chunks, reply_s):
         handler.wfile.write(packet.encode())
 
 
+def _parse_body(content_type, content):
+    """Return a request's JSON, or the fields of its form, in which a file is bytes."""
+    if not content_type.startswith("multipart/"):
+        return json.loads(content)
+    form = email.message_from_bytes(f"Content-Type: {content_type}\r\n\r\n".encode() + content)
+    return {
+        part.get_param("name", header="Content-Disposition"): (
+            part.get_payload(decode=True) if part.get_filename() else part.get_payload()
+        )
+        for part in form.get_payload()
+    }
+
+
+def _whole_reply(path, body, dimensions):
+    """Return the reply of an embedding, reranking or transcription server, as vLLM words it."""
+    if path.endswith("/transcriptions"):
+        return {"text": "The harbour was quiet."}
+    texts = body.get("documents") or body["input"]
+    texts = [texts] if isinstance(texts, str) else texts
+    usage = {"prompt_tokens": 9 * len(texts), "total_tokens": 9 * len(texts)}
+    if path.endswith("/rerank"):
+        results = [{"index": at, "relevance_score": 0.5} for at in range(len(texts))]
+        return {"results": results, "usage": usage}
+    vector = {"object": "embedding", "embedding": [0.0123456789] * dimensions}
+    data = [vector | {"index": at} for at in range(len(texts))]
+    return {"object": "list", "data": data, "usage": usage}
+
+
+def stub_job(steps_per_s=20, clock_ahead_s=0):
+    """Return a context manager that serves the `/progress` of a job that works at a steady pace."""
+    ahead_ns, step_ns = clock_ahead_s * 10**9, round(1e9 / steps_per_s)
+    began_ns = time.time_ns() + ahead_ns
+
+    class Handler(_QuietHandler):
+        def do_GET(self):
+            now_ns = time.time_ns() + ahead_ns
+            since_ns = int(parse_qs(urlsplit(self.path).query).get("since_ns", [0])[0])
+            last = (now_ns - began_ns) // step_ns
+            first = min(max(0, (since_ns - began_ns) // step_ns), last)
+            reports = [[began_ns + step * step_ns, step] for step in range(first, last + 1)]
+            self.answer(200, "application/json", json.dumps({"now_ns": now_ns, "reports": reports}))
+
+    return serving(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+
+
 def stub_server(
     fails=lambda count: False, tokens=None, hangs=False, reply_s=0.6, queue_s=0, first_s=0
 ):
-    """Return a context manager that runs a fake OpenAI-style chat server and yields it.
+    """Return a context manager that runs a fake OpenAI-style server and yields it.
 
     Each request first takes `queue_s` in `server.queue`, and then `first_s` in parallel with the
     others. A test may change `server.hangs` and `server.word` while the server runs.
@@ -74,6 +121,9 @@ def stub_server(
     `server.bodies` holds every request, and `server.spans_ns` the start and end of each streamed
     reply. With `server.ends_at_once`, the last token and the end of a chunked body are sent in one
     packet, as llama.cpp often does.
+
+    It also embeds, reranks and transcribes, in `reply_s`. `server.paths` holds each request's path,
+    `server.dimensions` is an embedding's length, and `server.whole_reply` replaces those replies.
     """
 
     class Handler(_QuietHandler):
@@ -81,7 +131,10 @@ def stub_server(
             self.answer(200, "application/json", "{}")
 
         def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            arrived_ns = time.time_ns()
+            content = self.rfile.read(int(self.headers["Content-Length"]))
+            body = _parse_body(self.headers.get("Content-Type", ""), content)
+            server.paths.append(self.path)
             server.bodies.append(body)
             if server.hangs:
                 server.hung = True
@@ -93,7 +146,22 @@ def stub_server(
                 server.queue.pass_through()
                 time.sleep(first_s)
                 with suppress(ConnectionError):
-                    self.complete(body, began_ns)
+                    if self.path.endswith(("/embeddings", "/rerank", "/transcriptions")):
+                        self.answer_whole(body, arrived_ns)
+                    else:
+                        self.complete(body, began_ns)
+
+        def answer_whole(self, body, began_ns):
+            text = server.whole_reply or json.dumps(
+                _whole_reply(self.path, body, server.dimensions)
+            )
+            time.sleep(reply_s)
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Length", str(len(text.encode())))
+            self.end_headers()
+            server.spans_ns.append((began_ns, time.time_ns()))
+            self.wfile.write(text.encode())
 
         def complete(self, body, began_ns):
             asked = body.get("max_completion_tokens") or body["max_tokens"]
@@ -117,5 +185,6 @@ def stub_server(
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.bodies, server.hangs, server.hung, server.word = [], hangs, False, "word "
     server.queue, server.spans_ns, server.ends_at_once = Queue(queue_s), [], False
+    server.paths, server.dimensions, server.whole_reply = [], 8, None
     server.socket.listen(1024)
     return serving(server)

@@ -27,6 +27,7 @@ from aiperf.workers.inference_client import InferenceClient
 from aiperf.workers.worker import Worker
 from request_slots import Slots
 from timed_sockets import Poller, Read, TimedTransport
+from timed_tls import TimedTlsTransport
 
 # The niceness of the services that turn replies into records, whose work can wait.
 _BACKGROUND_NICENESS = 10
@@ -54,12 +55,20 @@ class Exchange:
         # Reads that have not been parsed yet, each with the length of the body up to its end.
         self.unparsed: deque[tuple[int, Read]] = deque()
 
-    def open(self, protocol: Any, make_socket: Any, addresses: list[Any], key: Any) -> Any:
-        """Return the transport that aiohttp writes the request to. Nothing is sent yet."""
+    def open(self, protocol: Any, make_socket: Any, target: dict[str, Any]) -> Any:
+        """Return the transport that aiohttp writes the request to. Nothing is sent yet.
+
+        `target` holds aiohttp's arguments for the connection.
+        """
+        addresses, key = target["addr_infos"][:], target["req"].connection_key
         self._protocol, self._key, self._has_ended = protocol, key, False
         self.unparsed.clear()
         self._sockets = ((make_socket(address), address[4]) for address in addresses)
-        self.transport = TimedTransport(_poller(), protocol, self)
+        if context := target.get("ssl"):
+            hostname = target["server_hostname"]
+            self.transport = TimedTlsTransport(_poller(), protocol, self, context, hostname)
+        else:
+            self.transport = TimedTransport(_poller(), protocol, self)
         # aiohttp has written the request by the time this callback runs.
         _poller().loop.call_soon(self._await_turn)
         return self.transport
@@ -191,10 +200,8 @@ async def _create_timed_connection(
     exchange = _exchange.get()
     if exchange is None:
         return await _create_connection(connector, make_protocol, *args, **named)
-    if named.get("ssl"):
-        raise ValueError("the load generator can only time plain HTTP, and not HTTPS")
-    protocol, key = make_protocol(), named["req"].connection_key
-    return exchange.open(protocol, connector._socket_factory, named["addr_infos"][:], key), protocol
+    protocol = make_protocol()
+    return exchange.open(protocol, connector._socket_factory, named), protocol
 
 
 async def _send_timed(

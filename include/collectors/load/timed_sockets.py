@@ -221,15 +221,24 @@ class TimedTransport(asyncio.Transport):
                 arrived_ns = empty_ns
             empty_ns = max(empty_ns, self._arrived_ns)
             self._arrived_ns = max(self._arrived_ns, arrived_ns)
-            if data:
-                listener.note_data(data)
-                protocol.data_received(data)
+            try:
+                content, has_ended = self.decode(data, read_ns - self._arrived_ns)
+            except OSError as error:
+                self._end(error)
+                return
+            if content:
+                listener.note_data(content)
+                protocol.data_received(content)
             listener.note_read(Read(empty_ns, self._arrived_ns, read_ns, bool(stamps), waited_ns))
-            if not data:
+            if has_ended:
                 protocol.eof_received()
                 self._end(None)
             if len(data) < _READ_BYTES:
                 return
+
+    def decode(self, data: bytes, lag_ns: int) -> tuple[bytes, bool]:
+        """Return the content of bytes that were read `lag_ns` late, and whether the stream ends."""
+        return data, not data
 
     def pause_reading(self) -> None:
         """Ignore the request to pause, since data that waits in the kernel loses its timestamps."""
