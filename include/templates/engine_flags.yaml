@@ -31,6 +31,9 @@ vllm:
     - {names: [--model], sets: model}
     - {names: [--revision], sets: model, when: &pinned "{{ revision is not none }}"}
     - {names: [--tokenizer], sets: model, when: &own_tokenizer "{{ tokenizer != model }}"}
+    - {names: [--runner], sets: kind, when: "{{ workload.kind not in ['embedding', 'rerank'] }}", accepts: auto|generate}
+    - {names: [--convert], sets: workload}
+    - {names: [--hf-overrides], sets: workload}
     - {names: [--tensor-parallel-size, -tp], sets: gpus, accepts: "1"}
     - {names: [--pipeline-parallel-size, -pp], sets: gpus, accepts: "1"}
     - {names: [--data-parallel-size, -dp], env: [VLLM_DP_SIZE], sets: gpus, accepts: "1"}
@@ -75,7 +78,7 @@ llamacpp:
   flags:
     - {names: [--ctx-size, -c], env: [LLAMA_ARG_CTX_SIZE], sets: kv_cache}
     - {names: [--parallel, -np], env: [LLAMA_ARG_N_PARALLEL], sets: sequences}
-    - {names: [--cache-prompt], env: [LLAMA_ARG_CACHE_PROMPT], sets: no_prompt_cache}
+    - {names: [--cache-prompt], env: [LLAMA_ARG_CACHE_PROMPT], sets: prefix_caching}
     - {names: [--cache-ram, -cram], env: [LLAMA_ARG_CACHE_RAM], sets: no_prompt_cache}
     - {names: [--cache-reuse], env: [LLAMA_ARG_CACHE_REUSE], sets: no_prompt_cache, accepts: "0"}
     - names: [--threads, -t]
@@ -98,6 +101,10 @@ llamacpp:
     - {names: [--model-url, -mu], env: [LLAMA_ARG_MODEL_URL], sets: model}
     - {names: [--hf-repo, -hf, -hfr], env: [LLAMA_ARG_HF_REPO], sets: model}
     - {names: [--docker-repo, -dr], env: [LLAMA_ARG_DOCKER_REPO], sets: model}
+    - {names: [--embeddings, --embedding], env: [LLAMA_ARG_EMBEDDINGS], sets: kind, when: &pooling "{{ workload.kind != 'chat' }}"}
+    - {names: [--reranking, --rerank], env: [LLAMA_ARG_RERANKING], sets: kind, when: *pooling}
+    - {names: [--batch-size, -b], env: [LLAMA_ARG_BATCH], sets: workload}
+    - {names: [--ubatch-size, -ub], env: [LLAMA_ARG_UBATCH], sets: workload}
     - {names: [--alias, -a], env: [LLAMA_ARG_ALIAS], sets: engine}
     - {names: [--host], env: [LLAMA_ARG_HOST], sets: engine}
     - {names: [--port], env: [LLAMA_ARG_PORT], sets: engine}

@@ -39,6 +39,15 @@ args:
   - "{{ model }}"
   - "{{ ['--revision', revision] if revision else [] }}"
   - "{{ ['--tokenizer', tokenizer] if tokenizer != model else [] }}"
+  # By itself, vLLM takes a language model that embeds for one that chats, and reranks with it by
+  # the distance of embeddings. Whisper needs no flag.
+  - "{{ ['--runner', 'pooling'] if workload.kind in ['embedding', 'rerank'] else [] }}"
+  - "{{ ['--convert', 'classify'] if workload.kind == 'rerank' else [] }}"
+  # Qwen's rerankers are language models, which score a passage by two of their words.
+  - >-
+    {{ ['--hf-overrides', '{"architectures": ["Qwen3ForSequenceClassification"], '
+                          '"classifier_from_token": ["no", "yes"], "is_original_qwen3_reranker": true}']
+       if workload.kind == 'rerank' and workload.model.startswith('Qwen/Qwen3-Reranker') else [] }}
   - --served-model-name
   - "{{ workload.name }}"
   - --host
@@ -51,10 +60,14 @@ args:
   - "{{ ['--kv-cache-memory-bytes', serving.kv_cache_bytes] if serving.kv_cache_bytes else [] }}"
   - --max-model-len
   - "{{ serving.context_tokens }}"
+  # vLLM starts by spreading a whole step over this many sequences, and those of a model with
+  # learned positions must not be longer than its context.
   - --max-num-seqs
-  - "{{ serving.max_sequences }}"
+  - >-
+    {{ serving.max_sequences if workload.kind == 'chat'
+       else [serving.max_sequences, -(-serving.batch_tokens // serving.context_tokens)] | max }}
   - "{{ '--enable-prefix-caching' if serving.prefix_caching else '--no-enable-prefix-caching' }}"
-  - --enable-prompt-tokens-details
+  - "{{ '--enable-prompt-tokens-details' if workload.kind == 'chat' else none }}"
   - "{{ '--enforce-eager' if params.execution == 'eager' else none }}"
 
 pinned:

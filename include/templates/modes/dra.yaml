@@ -17,7 +17,9 @@ installed:
 
 requires:
   - that: "{{ options.sharing != 'mps' or tenant.share == tenants[0].share }}"
-    otherwise: a claim has one MPS limit for all its pods, so the shares must be equal
+    otherwise: >-
+      a claim has one MPS limit for all its pods, so the shares must be equal, not
+      {{ tenants | map(attribute='share') | map('round', 3) | join(', ') }}
 
 node:
   plugin: dra

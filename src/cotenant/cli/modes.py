@@ -1,11 +1,13 @@
 """The commands that show the sharing modes, `modes` and `render`. Both must start quickly."""
 
+import sys
 from typing import Annotated
 from uuid import UUID
 
 import typer
 
 from cotenant.benchmark.deploy.manifests import tenant_objects
+from cotenant.benchmark.deploy.share_notes import notes_on_shares
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.cli.options import ConfOption, FormatOption, SetOption, read_params
 from cotenant.common.validation import canonical
@@ -13,7 +15,7 @@ from cotenant.config.catalogue import Catalogue
 from cotenant.config.site import EXAMPLE_SITES
 from cotenant.config.templates import Mode
 from cotenant.kube.pods import AttemptId
-from cotenant.reporting.formats import Format, print_rows, print_yaml
+from cotenant.reporting.formats import Format, print_note, print_rows, print_yaml
 
 
 def modes(form: FormatOption = Format.TABLE) -> None:
@@ -41,4 +43,6 @@ def render(
         catalogue = Catalogue()
         given["site"] = EXAMPLE_SITES[catalogue.get(Mode, mode).device_kind]
     plan, attempt = plan_run(catalogue, mode, given), AttemptId(UUID(int=0), 1)
+    for note in notes_on_shares([plan]):
+        print_note(note, sys.stderr, bullet="")
     print_yaml([each for tenant in plan.tenants for each in tenant_objects(plan, attempt, tenant)])

@@ -10,7 +10,7 @@ from typing import Any, cast
 import msgspec
 
 from cotenant.benchmark.evidence.checks import CHECKS, Finding, Observation
-from cotenant.benchmark.evidence.gpu_checks import CONTEXT_MIB, LEAST_CONTEXT_MIB, judge_gpus
+from cotenant.benchmark.evidence.gpu_checks import LEAST_CONTEXT_MIB, judge_gpus
 from cotenant.benchmark.evidence.gpu_observations import GpuObservations
 from cotenant.benchmark.faults.verdicts import (
     LOOP_OUTPUT,
@@ -27,6 +27,7 @@ from cotenant.benchmark.metrics.gpu_state import (
     parse_container_view,
     parse_host_view,
 )
+from cotenant.benchmark.plan.memory import CONTEXT_MIB
 from cotenant.config.faults import Fault
 from cotenant.selftest.assumptions import (
     Assumption,

@@ -117,7 +117,7 @@ def driver_gap(plan: RunPlan, driver_version: str | None) -> str | None:
             return (
                 f"{each.engine_runtime.image} needs NVIDIA's driver {needed} or later, and the "
                 f"node has {driver_version}. Upgrade the driver, or name an image for an older "
-                f"CUDA under `runtimes.{plan.engine.name}` in the site (docs/engines.md lists them)"
+                f"CUDA under `runtimes.{each.engine.name}` in the site (docs/engines.md lists them)"
             )
     return None
 
@@ -125,7 +125,7 @@ def driver_gap(plan: RunPlan, driver_version: str | None) -> str | None:
 def require_driver(plan: RunPlan, driver_version: str | None) -> None:
     """Raise an error if the node's driver is too old for the engine's image."""
     if gap := driver_gap(plan, driver_version):
-        raise CotenantError(f"The engine {plan.engine.name} cannot run on {plan.site.node}: {gap}")
+        raise CotenantError(f"The engine cannot run on {plan.site.node}: {gap}")
 
 
 def _min_driver(plan: RunPlan) -> int:
@@ -170,13 +170,15 @@ def cache_access(plan: RunPlan) -> CacheAccess | None:
     inner = [f"hub/{place}" for name in models for place in (name, f".locks/{name}")]
     inner += [f"hub/{name}/{part}" for name in models for part in ("blobs", "refs", "snapshots")]
     tenant = plan.tenants[0]
+    # Root can do whatever another user can.
+    user = max(each.engine.user for each in users)
     context = {
         **tenant.pod.get("spec", {}).get("securityContext", {}),
         **tenant.container.get("securityContext", {}),
     }
     return CacheAccess(
         cache,
-        user=context.get("runAsUser", plan.engine.user),
+        user=context.get("runAsUser", user),
         group=context.get("runAsGroup", 0),
         action="read" if plan.site.hub.offline else "write",
         folders=(cache.path, *(f"{cache.path}/{each}" for each in ("hub", "hub/.locks", *inner))),

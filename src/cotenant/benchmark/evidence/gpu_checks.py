@@ -13,6 +13,7 @@ from statistics import fmean
 from cotenant.benchmark.evidence.checks import CHECKS, Finding, Outcome, Verdict, verdict_of
 from cotenant.benchmark.evidence.gpu_observations import GpuObservations, SmUse, TenantView
 from cotenant.benchmark.metrics.gpu_state import IDLE_SNAPSHOT, Gpu, Inspection
+from cotenant.benchmark.plan.memory import CONTEXT_MIB
 from cotenant.benchmark.plan.run_plan import RunPlan, Tenant, needs_instance
 from cotenant.benchmark.plan.shares import PROBE_STEP_MIB
 from cotenant.common.errors import CotenantError
@@ -21,8 +22,6 @@ from cotenant.config.templates import CheckName
 
 # CUDA shows less than the card has, and some stacks take their shares of what is left.
 TOTAL_TOLERANCE = 0.05
-# The most that the probe's own CUDA context is taken to need.
-CONTEXT_MIB = 768
 # HAMi's limiter works in bursts, and overshoots.
 _SM_USE_TOLERANCE_PCT = 15
 _IDLE_SM_USE_PCT = 1

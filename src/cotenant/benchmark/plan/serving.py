@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field
 
+from cotenant.benchmark.plan.memory import CONTEXT_MIB, MemoryNeed, job_memory, working_memory_mib
 from cotenant.benchmark.plan.shares import Grant, Portion
 from cotenant.common.errors import InputError
 from cotenant.common.input_files import parse_mapping
@@ -19,13 +20,14 @@ from cotenant.common.paths import bundled_dir
 from cotenant.common.validation import Model
 from cotenant.config.catalogue import Catalogue, bundled_folder
 from cotenant.config.params import RunParams
-from cotenant.config.templates import Engine, Suite, Workload
+from cotenant.config.services import Kind
+from cotenant.config.templates import DeviceKind, Engine, Suite, Workload
 from cotenant.config.traces import TraceFacts
 
 # What a flag sets, which says who decides its value. `tenants.py` has the remedy for each.
 Decider = Literal[
     "memory", "kv_cache", "context", "sequences", "prefix_caching", "no_prompt_cache", "execution",
-    "model", "gpus", "cores", "device", "engine", "unreadable", "workload",
+    "model", "kind", "gpus", "cores", "device", "engine", "unreadable", "workload",
 ]  # fmt: skip
 ON, OFF = "on", "off"
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(\.[^=\s]*)?(?:[=\s]\s*(.*))?", re.DOTALL)
@@ -49,9 +51,13 @@ CHAT_TEMPLATE_TOKENS = 128
 # A reranker reads a query of this length together with each passage.
 RERANK_QUERY_TOKENS = 16
 # Room for the separators that an encoder's tokenizer adds, and for a text that it splits otherwise.
-_SPECIAL_TOKENS = 16
-# Activations and graphs, which an engine keeps inside its own budget. A low estimate.
-_WORKING_MIB = 512
+SPECIAL_TOKENS = 16
+# The kinds of model that read each text once, and generate nothing.
+_POOLING_KINDS = ("embedding", "rerank")
+# Whisper pads every clip of sound to this length, which its encoder turns into so many positions.
+_CLIP_S, _CLIP_TOKENS = 30, 1500
+# vLLM's largest default. More texts than that wait for the next step.
+_MOST_SEQUENCES = 1024
 _MIB = 2**20
 _NUMBER = "(?:0|[1-9][0-9]*)"
 _LABEL = f"(?:{_NUMBER}|[0-9]*[A-Za-z-][0-9A-Za-z-]*)"
@@ -189,8 +195,8 @@ def cache_tokens_of(tokens: int, block: int) -> int:
 def with_number_types(workload: Workload, engine: Engine, site_env: Mapping[str, str]) -> Workload:
     """Return the workload with its weight and KV cache sizes scaled to its dtype flags.
 
-    Only sizes that equal those of a bundled workload, which are for 16 bits, are scaled. A size
-    that the user has worked out allows for the dtypes already.
+    Only sizes that are for 16 bits are scaled: those derived from the model's files, or equal to a
+    bundled workload's. A size that the user has worked out allows for the dtypes already.
     """
     flags = _flags(engine, workload, site_env)
     weight_bits = max(_USUAL_BITS, _BITS.get(flags.get("--dtype", ""), 0))
@@ -202,11 +208,17 @@ def with_number_types(workload: Workload, engine: Engine, site_env: Mapping[str,
     bits = {"weights_mib": weight_bits, "kv_bytes_per_token": (key_bits + value_bits) / 2}
     if set(bits.values()) == {_USUAL_BITS}:
         return workload
+    # A hybrid model's recurrent state keeps its own type, whatever that of the KV cache.
+    bits["kv_bytes_per_request"] = (
+        bits["kv_bytes_per_token"] if workload.kind == "transcription" else weight_bits
+    )
+    bundled = Catalogue([bundled_folder()]).readable(Workload)
+    same_model = [each for each in bundled if each.model == workload.model]
     scaled = {
-        name: math.ceil(getattr(workload, name) * bits_used / _USUAL_BITS)
-        for bundled in Catalogue([bundled_folder()]).readable(Workload)
+        name: math.ceil(size * bits_used / _USUAL_BITS)
         for name, bits_used in bits.items()
-        if (bundled.model, getattr(bundled, name)) == (workload.model, getattr(workload, name))
+        if (size := getattr(workload, name))
+        and (name in workload.derived or any(getattr(each, name) == size for each in same_model))
     }
     return workload.model_copy(update=scaled)
 
@@ -223,6 +235,7 @@ class Serving(Model):
     """The sizes that an engine's template fills into its flags. Memory sizes are None on a CPU."""
 
     context_tokens: int
+    # A request is one sequence, or one for each of its texts or clips of sound.
     max_sequences: int
     prefix_caching: bool
     # The most tokens in one step, and the most requests in one decoding CUDA graph. Neither depends
@@ -242,9 +255,12 @@ def request_tokens(params: RunParams, workload: Workload, trace: TraceFacts | No
     """Return the context length, in tokens, that the longest request to a workload needs."""
     if workload.kind in ("transcription", "batch"):
         return workload.context_tokens
+    if params.dataset:
+        added = CHAT_TEMPLATE_TOKENS if workload.kind == "chat" else SPECIAL_TOKENS
+        return params.dataset.longest_tokens + added
     if workload.kind != "chat":
         query_tokens = RERANK_QUERY_TOKENS * (workload.kind == "rerank")
-        return params.input_tokens + query_tokens + _SPECIAL_TOKENS
+        return params.input_tokens + query_tokens + SPECIAL_TOKENS
     if trace and trace.longest_tokens:
         return trace.longest_tokens + CHAT_TEMPLATE_TOKENS
     return params.input_tokens + CHAT_TEMPLATE_TOKENS + params.output_tokens
@@ -252,9 +268,10 @@ def request_tokens(params: RunParams, workload: Workload, trace: TraceFacts | No
 
 def prefix_caching(engine: Engine, suite: Suite, params: RunParams) -> bool:
     """Tell whether prefix caching is on, by the engine's setting, the param or else the suite."""
-    if engine.prefix_caching != "as_suite":
+    if isinstance(engine.prefix_caching, bool):
         return engine.prefix_caching
-    return suite.prefix_caching if params.prefix_caching is None else params.prefix_caching
+    by_default = suite.prefix_caching and engine.prefix_caching == "as_suite"
+    return by_default if params.prefix_caching is None else params.prefix_caching
 
 
 def is_gguf(model: str) -> bool:
@@ -265,6 +282,58 @@ def version_in_tag(image: str) -> str | None:
     """Return the version of an image whose tag is a semantic version, such as `v1.6.1-cuda13`."""
     found = _VERSION_TAG.search(image.partition("@")[0])
     return found[1] if found else None
+
+
+def size_for_load(
+    params: RunParams,
+    workload: Workload,
+    engine: Engine,
+    suite: Suite,
+    device_kind: DeviceKind,
+    slots: int,
+    trace: TraceFacts | None = None,
+    index: int = 0,
+) -> tuple[Serving, MemoryNeed]:
+    """Return the sizes of an engine that works on `slots` requests at once, and its memory.
+
+    Neither depends on the tenant's share. `index` is its place among the tenants of a `trace`.
+    """
+    kind, is_chat = workload.kind, workload.kind == "chat"
+    context_tokens = (is_chat and suite.context_tokens) or request_tokens(params, workload, trace)
+    # The device's total, since a tenant's own number depends on how many tenants there are.
+    on_device = suite.max_sequences or (slots if params.services else max(params.concurrency))
+    batch_tokens = _batch_tokens(params, kind, context_tokens, _sequences(params, kind, on_device))
+    serving = Serving(
+        context_tokens=context_tokens,
+        batch_tokens=batch_tokens,
+        graph_batch_size=(
+            _SMALLER_GRAPH_BATCH if on_device <= _SMALLER_GRAPH_BATCH else _LARGER_GRAPH_BATCH
+        ),
+        max_sequences=_sequences(params, kind, suite.max_sequences or slots),
+        prefix_caching=is_chat and prefix_caching(engine, suite, params),
+    )
+    if kind == "batch":
+        return serving, job_memory(workload.weights_mib)
+    sequences, longest = _cache_for_load(params, workload, engine, serving, slots)
+    for_load = sequences * longest
+    if trace and trace.peak_tokens_by_tenant and _shares_kv_cache(engine):
+        for_load = max(trace.peak_tokens_by_tenant[index], longest)
+    tokens, size_bytes, room_bytes = _kv_cache(workload, suite, serving, sequences, for_load)
+    need = MemoryNeed(
+        workload.weights_mib,
+        math.ceil(room_bytes / _MIB),
+        *working_memory_mib(
+            kind, device_kind, workload.weights_mib, batch_tokens, serving.max_sequences
+        ),
+    )
+    if device_kind == "cpu":
+        return serving, need
+    # A run of chat models alone leaves the room for the CUDA context to `memory_use`.
+    reserved_mib = CONTEXT_MIB if params.services or not is_chat else 0
+    return (
+        serving.model_copy(update={"kv_cache_tokens": tokens, "kv_cache_bytes": size_bytes}),
+        need._replace(memory_use=params.memory_use, reserved_mib=reserved_mib),
+    )
 
 
 def size_engine(
@@ -280,53 +349,54 @@ def size_engine(
 
     Raise `InputError` if the weights and the KV cache do not fit in the tenant's share.
     """
-    is_chat = workload.kind == "chat"
-    context_tokens = (is_chat and suite.context_tokens) or request_tokens(params, workload, trace)
-    # The device's total, since a tenant's own number depends on how many tenants there are.
-    most = portion.max_concurrency if params.services else max(params.concurrency)
-    sequences = suite.max_sequences or most
-    common = Serving(
-        context_tokens=context_tokens,
-        batch_tokens=_batch_tokens(context_tokens, sequences),
-        graph_batch_size=(
-            _SMALLER_GRAPH_BATCH if sequences <= _SMALLER_GRAPH_BATCH else _LARGER_GRAPH_BATCH
-        ),
-        max_sequences=suite.max_sequences or portion.max_concurrency,
-        prefix_caching=is_chat and prefix_caching(engine, suite, params),
+    device_kind: DeviceKind = "gpu" if grant.memory_seen_mib else "cpu"
+    serving, need = size_for_load(
+        params, workload, engine, suite, device_kind, portion.max_concurrency, trace, portion.index
     )
     if grant.memory_mib is None or grant.memory_seen_mib is None:
-        return common
-    budget_mib = int(params.memory_use * grant.memory_mib)
-    longest = cache_tokens_of(context_tokens, block_tokens(engine, workload))
-    # The cache is sized per request in flight, so that a device's total is the same for any number
-    # of tenants.
-    for_load = portion.max_concurrency * longest
-    if trace and trace.peak_tokens_by_tenant and _shares_kv_cache(engine):
-        for_load = max(trace.peak_tokens_by_tenant[portion.index], longest)
-    tokens, size_bytes = _kv_cache(workload, suite, for_load)
-    # An automatic cache takes what is left, which must hold one request at least.
-    needed_bytes = size_bytes or common.context_tokens * (workload.kv_bytes_per_token or 0)
-    kv_mib = math.ceil(needed_bytes / _MIB)
-    if (total_mib := workload.weights_mib + kv_mib + _WORKING_MIB) > budget_mib:
-        raise InputError(
-            f"{portion.name} does not fit: {workload.weights_mib} MiB of weights + {kv_mib} of KV "
-            f"cache + {_WORKING_MIB} to work in = {total_mib} MiB, but a share of "
-            f"{portion.share:.3g} gives its engine {budget_mib} MiB (memory_use "
-            f"{params.memory_use:g} of {grant.memory_mib})"
-            + _cache_advice(
-                params, suite, engine, portion, workload.weights_mib + _WORKING_MIB < budget_mib
-            )
-        )
+        if grant.memory_limit_mib and (params.services or workload.kind != "chat"):
+            _require_room(params, engine, suite, portion, need, grant.memory_limit_mib)
+        return serving
+    _require_room(params, engine, suite, portion, need, grant.memory_mib)
+    budget_mib = need.budget_mib(grant.memory_mib)
     taken_mib = params.memory_use * portion.share_started_before * grant.memory_seen_mib
     free_mib = grant.memory_limit_mib or grant.memory_seen_mib - taken_mib
-    return common.model_copy(
+    return serving.model_copy(
         update={
-            "kv_cache_tokens": tokens,
-            "kv_cache_bytes": size_bytes,
             "memory_budget_mib": budget_mib,
             "fraction_of_total": round(budget_mib / grant.memory_seen_mib, 3),
             "fraction_of_free": round(budget_mib / free_mib, 3),
         }
+    )
+
+
+def _require_room(
+    params: RunParams,
+    engine: Engine,
+    suite: Suite,
+    portion: Portion,
+    need: MemoryNeed,
+    granted_mib: int,
+) -> None:
+    """Refuse a share that is too small for its tenant, even by the low estimate."""
+    if need.least_mib <= (budget_mib := need.budget_mib(granted_mib)):
+        return
+    services = params.tenant_services
+    name = f"the service {services[portion.index].name}" if services else portion.name
+    takes = (
+        f"{need.weights_mib} MiB of weights + {need.kv_cache_mib} of KV cache + "
+        f"{need.least_working_mib} to work in = {need.least_mib} MiB"
+        if need.least_working_mib
+        else f"it needs {need.least_mib} MiB"
+    )
+    basis = f" (memory_use {params.memory_use:g} of {granted_mib})"
+    if budget_mib < int(need.memory_use * granted_mib):
+        basis = f" ({granted_mib}, less {need.reserved_mib} for its CUDA context)"
+    weights_fit = need.least_mib - need.kv_cache_mib < budget_mib
+    raise InputError(
+        f"{name} does not fit: {takes}, but a share of {portion.share:.3g} gives its engine "
+        f"{budget_mib} MiB{basis if budget_mib < granted_mib else ''}"
+        + _cache_advice(params, suite, engine, portion, weights_fit)
     )
 
 
@@ -338,6 +408,10 @@ def _cache_advice(
         return ""
     slots = f"{portion.max_concurrency} requests"
     lower = f"Lower `concurrency` (now {max(params.concurrency)} on the device)"
+    if params.services:
+        has_rate = params.tenant_services[portion.index].rate
+        whose = "the param `concurrency`" if has_rate else "its `concurrency`"
+        lower = f"Raise its `share`, or lower {whose}"
     if not params.trace:
         return f". The cache holds {slots} at once. {lower}, or the requests' lengths"
     if suite.max_sequences and _shares_kv_cache(engine):
@@ -348,21 +422,73 @@ def _cache_advice(
     )
 
 
-def _batch_tokens(context_tokens: int, sequences: int) -> int:
+def _inputs(params: RunParams, kind: Kind) -> int:
+    """Return the sequences that a server makes of one request: its texts, or its clips of sound."""
+    if kind == "transcription":
+        audio_s = params.audio_s or _CLIP_S
+        # vLLM cuts a longer recording at the quietest moment of each clip's last second.
+        return 1 if audio_s <= _CLIP_S else math.ceil(audio_s / (_CLIP_S - 1))
+    return (params.inputs or 1) if kind in _POOLING_KINDS else 1
+
+
+def _sequences(params: RunParams, kind: Kind, requests: int) -> int:
+    """Return the most sequences that a server works on, so that it takes this many requests."""
+    return max(requests, min(requests * _inputs(params, kind), _MOST_SEQUENCES))
+
+
+def _batch_tokens(params: RunParams, kind: Kind, context_tokens: int, sequences: int) -> int:
     """Return the most tokens that the engine may process in one step, as a power of two.
 
-    It holds a whole request, within the engines' default range of 2048 to 8192. A step must also
-    hold one token of every running request, or vLLM refuses to start.
+    It holds a whole request, within the engines' default range of 2048 to 8192. vLLM refuses to
+    start unless a step also holds one token of every running sequence, and a whole sequence of any
+    model but a chat model, since it cannot split the others' prompts.
     """
-    needed = max(_FEWEST_BATCH_TOKENS, min(context_tokens, _MOST_BATCH_TOKENS), sequences)
+    tokens = _inputs(params, kind) * (_CLIP_TOKENS if kind == "transcription" else context_tokens)
+    unsplit = 0 if kind == "chat" else context_tokens
+    needed = max(_FEWEST_BATCH_TOKENS, min(tokens, _MOST_BATCH_TOKENS), sequences, unsplit)
     return 1 << (needed - 1).bit_length()
 
 
-def _kv_cache(workload: Workload, suite: Suite, for_load: int) -> tuple[int | None, int | None]:
-    """Return the KV cache's size in tokens and in bytes. Either is None if it is not set."""
-    per_token = workload.kv_bytes_per_token
-    if suite.kv_cache == "automatic":
-        return None, None
+def _cache_for_load(
+    params: RunParams, workload: Workload, engine: Engine, serving: Serving, slots: int
+) -> tuple[int, int]:
+    """Return how many sequences a tenant's KV cache must hold, and the tokens that each takes.
+
+    The cache is sized per request in flight, so that a device's total is the same for any number
+    of tenants.
+    """
+    longest = cache_tokens_of(serving.context_tokens, block_tokens(engine, workload))
+    if not _shares_kv_cache(engine):
+        return slots, longest
+    sequences = _sequences(params, workload.kind, slots)
+    if workload.kind in _POOLING_KINDS:
+        # A text leaves the cache with the step that ends it, and two steps can be under way.
+        in_one_step = math.ceil((serving.batch_tokens or 0) / serving.context_tokens)
+        return min(sequences, 2 * in_one_step + 1), longest
+    return sequences, longest
+
+
+def _kv_cache(
+    workload: Workload, suite: Suite, serving: Serving, sequences: int, for_load: int
+) -> tuple[int | None, int | None, int]:
+    """Return the KV cache's size in tokens and in bytes, and the bytes to make room for.
+
+    A size is None if it is not set. `for_load` is the tokens of the `sequences` in flight.
+    """
+    per_token, per_sequence = workload.kv_bytes_per_token or 0, workload.kv_bytes_per_request
+    least = serving.context_tokens * per_token + per_sequence
+    if workload.kind == "transcription":
+        per_sequence = (
+            per_sequence or cache_tokens_of(_CLIP_TOKENS, _USUAL_BLOCK_TOKENS) * per_token
+        )
+        # At its start, vLLM wants room for one sequence whose sound is as long as a whole step.
+        least = (for_load // sequences + (serving.batch_tokens or 0)) * per_token
+    is_encoder = workload.kind in _POOLING_KINDS and not per_token
+    if suite.kv_cache == "automatic" or is_encoder:
+        # An automatic cache takes what is left, which must hold one request at least.
+        return None, None, least
     if suite.kv_cache == "for_load":
-        return for_load, for_load * per_token if per_token else None
-    return suite.kv_cache * _MIB // per_token if per_token else None, suite.kv_cache * _MIB
+        size_bytes = max(least, for_load * per_token + sequences * per_sequence)
+        return for_load, size_bytes if per_token else None, size_bytes
+    size_bytes = suite.kv_cache * _MIB
+    return size_bytes // per_token if per_token else None, size_bytes, size_bytes

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt
 
+from cotenant.benchmark.plan.mig_layouts import layout_for
 from cotenant.benchmark.plan.schedules import apportion
 from cotenant.common.errors import InputError
 from cotenant.common.validation import Model
@@ -126,13 +127,14 @@ def most_concurrency(params: RunParams) -> list[int]:
 
 def divide(device: Device, params: RunParams, slot: int = 0) -> list[Portion]:
     """Return each tenant's portion of a device: its share, cores, memory and MIG profile."""
-    shares = _shares(params)
+    shares = tenant_shares(params)
     if params.arrival == "closed" and min(params.concurrency) < params.tenants:
         raise InputError(
             f"concurrency: {min(params.concurrency)} is a total for the device, and would leave "
             f"some of the {params.tenants} tenants idle; the lowest valid level is {params.tenants}"
         )
     busiest = most_concurrency(params)
+    layout = layout_for(device, shares) if params.services else None
     portions, free_cores = [], device.cores
     for index, share in enumerate(shares):
         count = math.floor(share * len(device.cores) + ROUNDING)
@@ -149,14 +151,15 @@ def divide(device: Device, params: RunParams, slot: int = 0) -> list[Portion]:
                 own_cores=own_cores,
                 memory_mib=max(1, math.floor(share * device.memory_mib + ROUNDING)),
                 percent=max(1, math.floor(100 * share + ROUNDING)),
-                mig=device.mig_profile_for(share),
+                mig=layout[index] if layout else device.mig_profile_for(share),
                 max_concurrency=busiest[index],
             )
         )
     return portions
 
 
-def _shares(params: RunParams) -> list[float]:
+def tenant_shares(params: RunParams) -> list[float]:
+    """Return each tenant's share. Those that are not stated are equal parts of what is left."""
     if params.share == EQUAL_SHARES:
         stated = [each.share for each in params.tenant_services] or [None] * params.tenants
         left = 1 - sum(filter(None, stated))
@@ -171,4 +174,10 @@ def _shares(params: RunParams) -> list[float]:
         raise InputError(f"share: {terms} adds up to {total:.10g}, more than the whole device (1)")
     if len(shares) != params.tenants:
         raise InputError(f"share: {len(shares)} listed, but tenants is {params.tenants}")
+    for service, share in zip(params.tenant_services, shares, strict=False):
+        if service.share and not math.isclose(service.share, share):
+            raise InputError(
+                f"share: {share:g}, but the service {service.name} states {service.share:g}; "
+                "leave one out"
+            )
     return shares

@@ -168,10 +168,14 @@ def _sm_use_alone(attempt: RunAttempt, collector: Agent) -> dict[str, list[SmUse
 def _saturate(attempt: RunAttempt, tenant: Tenant) -> str | None:
     """Keep a tenant's server saturated for `SOLO_LOAD_S`. Return why a request failed, or None."""
     assert tenant.serving
-    words, reply_tokens = _request_size(
-        attempt.plan.params.execution, tenant.serving.context_tokens
-    )
-    stop = threading.Event()
+    own, stop = attempt.plan.for_tenant_at(tenant.index), threading.Event()
+    if own.workload.kind == "batch":
+        # A job keeps itself busy.
+        stop.wait(SOLO_LOAD_S)
+        return None
+    words, reply_tokens = _request_size(own.params.execution, tenant.serving.context_tokens)
+    if own.workload.kind in ("embedding", "rerank"):
+        words = max(1, own.params.input_tokens * 3 // 4)
 
     def send_requests() -> str | None:
         try:

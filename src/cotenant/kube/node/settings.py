@@ -22,6 +22,7 @@ from cotenant.kube.node.facts import (
     SHARING_LABEL,
     NodeFacts,
 )
+from cotenant.kube.node.layout_names import layout_key, layout_name, layout_to_add
 from cotenant.kube.node.plugins import (
     COMPETING_PLUGINS,
     DEPLOY_PREFIX,
@@ -428,7 +429,7 @@ def _unmet_mig(target: NodeTarget, node: NodeFacts, site: Site) -> Iterator[str]
         if _has_mig(node):
             yield "MIG is on"
     elif not _has_layout(target, node, site):
-        yield f"its GPUs lack the MIG instances {_layout_key(target)}"
+        yield f"its GPUs lack the MIG instances {layout_key(target)}"
     if (state := node.labels.get(MIG_STATE_LABEL, "success")) != "success":
         yield f"{MIG_STATE_LABEL} is {state}"
 
@@ -443,7 +444,7 @@ def _has_mig(node: NodeFacts) -> bool:
 
 def _has_layout(target: NodeTarget, node: NodeFacts, site: Site) -> bool:
     """Tell whether the node has the target's MIG instances, by its labels or its resources."""
-    if (name := _layout_name(target, site)) and node.labels.get(MIG_LABEL) == name:
+    if (name := layout_name(target, site)) and node.labels.get(MIG_LABEL) == name:
         return True
     given = site.stack.get("mig_gpus", "")
     gpus = int(given) if given.isdecimal() else len(site.devices)
@@ -453,15 +454,6 @@ def _has_layout(target: NodeTarget, node: NodeFacts, site: Site) -> bool:
         or node.resources.get(f"nvidia.com/mig-{profile}", 0) >= count * gpus
         for profile, count in Counter(target.mig_profiles).items()
     )
-
-
-def _layout_key(target: NodeTarget) -> str:
-    return "+".join(sorted(target.mig_profiles, reverse=True))
-
-
-def _layout_name(target: NodeTarget, site: Site) -> str | None:
-    built_in = f"all-{target.mig_profiles[0]}" if len(set(target.mig_profiles)) == 1 else None
-    return site.mig_layouts.get(_layout_key(target), built_in)
 
 
 def _mig_layout(
@@ -475,13 +467,9 @@ def _mig_layout(
         return {MIG_LABEL: MIG_OFF} if _has_mig(node) else {}
     if _has_layout(target, node, site):
         return {}
-    if name := _layout_name(target, site):
+    if name := layout_name(target, site):
         return {MIG_LABEL: name}
-    layout = _layout_key(target)
-    gaps.append(
-        f"it needs the MIG layout {layout} on each GPU: add one to the MIG manager's "
-        f"ConfigMap, and give its name under `mig_layouts` in the site, as {layout}"
-    )
+    gaps += filter(None, [layout_to_add(target, site)])
     return {}
 
 

@@ -69,7 +69,7 @@ OTHERS = [
     ("llamacpp", "-np 1", "the param concurrency"),
     ("llamacpp", "-ngl 0", "the mode time_slicing"),
     ("llamacpp", "-dev none", "the mode time_slicing"),
-    ("llamacpp", "--cache-prompt", "the engine llamacpp"),
+    ("llamacpp", "--cache-prompt", "the param `prefix_caching`"),
     ("llamacpp", "-cram 100", "the engine llamacpp"),
     ("llamacpp", "-hf some/other", "the plan"),
 ]

@@ -1,0 +1,86 @@
+"""The arithmetic of the memory that one tenant needs, and of the share that gives it that.
+
+There are two estimates of what an engine needs beside its weights and its KV cache. The low one
+refuses a share that a user has stated, and the ample one sizes a share that cotenant chooses.
+"""
+
+import math
+from typing import NamedTuple
+
+from cotenant.config.services import Kind
+from cotenant.config.templates import DeviceKind
+
+# The most that a process's CUDA context is taken to need. It lies outside an engine's own budget.
+CONTEXT_MIB = 768
+# The low estimate of activations and graphs on a GPU.
+_LEAST_WORKING_MIB = 512
+# CUDA graphs, and the workspaces of cuBLAS and of the attention kernels.
+_GRAPHS_AND_WORKSPACES_MIB = 768
+# vLLM's published peaks on an H100 come to 2.1 GiB for a step of 8192 tokens of a 24B model, and to
+# 38 bytes for each sampled sequence and word of the vocabulary, of which the largest have 262,144.
+_STEP_TOKENS_PER_MIB = 4
+_SAMPLER_MIB_PER_SEQUENCE = 10
+# A process's own code and buffers on a CPU.
+_LLAMACPP_MIB, _PYTORCH_MIB = 256, 1024
+
+
+class MemoryNeed(NamedTuple):
+    """The memory that one tenant takes of its device, in MiB."""
+
+    weights_mib: int
+    kv_cache_mib: int = 0
+    least_working_mib: int = 0
+    working_mib: int = 0
+    # The part of the tenant's memory that all of those may fill, and the least that must stay free.
+    memory_use: float = 1
+    reserved_mib: int = 0
+
+    def budget_mib(self, granted_mib: int) -> int:
+        """Return how much of a tenant's memory its engine may take.
+
+        vLLM does not start unless its whole budget is still free once it has its CUDA context.
+        """
+        return max(0, min(int(self.memory_use * granted_mib), granted_mib - self.reserved_mib))
+
+    @property
+    def least_mib(self) -> int:
+        """The budget below which the engine cannot work."""
+        return self.weights_mib + self.kv_cache_mib + self.least_working_mib
+
+    @property
+    def to_grant_mib(self) -> int:
+        """The memory to give the tenant, so that its budget holds the ample estimate."""
+        budget_mib = self.weights_mib + self.kv_cache_mib + self.working_mib
+        return max(math.ceil(budget_mib / self.memory_use), budget_mib + self.reserved_mib)
+
+    def __str__(self) -> str:
+        if not (self.weights_mib and self.working_mib):
+            return f"{self.to_grant_mib} MiB"
+        rest_mib = self.to_grant_mib - self.weights_mib - self.kv_cache_mib
+        cache = f", {self.kv_cache_mib} of KV cache" if self.kv_cache_mib else ""
+        return (
+            f"{self.to_grant_mib} MiB ({self.weights_mib} of weights{cache} and {rest_mib} to "
+            "work in)"
+        )
+
+
+def job_memory(stated_mib: int) -> MemoryNeed:
+    """Return the memory of a batch job, which is all that its workload states.
+
+    A job that states none is given room for PyTorch, and no share is refused for it.
+    """
+    return MemoryNeed(stated_mib, working_mib=0 if stated_mib else _PYTORCH_MIB)
+
+
+def working_memory_mib(
+    kind: Kind, device_kind: DeviceKind, weights_mib: int, batch_tokens: int, sequences: int
+) -> tuple[int, int]:
+    """Return the low and the ample estimate of a server's memory beside weights and KV cache."""
+    if device_kind == "cpu":
+        if kind == "transcription":
+            # PyTorch computes in 32 bits on a CPU, which doubles weights that are stored in 16.
+            return _PYTORCH_MIB // 4, _PYTORCH_MIB + weights_mib
+        return _LLAMACPP_MIB // 4, _LLAMACPP_MIB
+    sampled = sequences if kind in ("chat", "transcription") else 0
+    step_mib = batch_tokens // _STEP_TOKENS_PER_MIB + sampled * _SAMPLER_MIB_PER_SEQUENCE
+    return _LEAST_WORKING_MIB, _GRAPHS_AND_WORKSPACES_MIB + step_mib

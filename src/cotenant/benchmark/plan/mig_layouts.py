@@ -1,0 +1,55 @@
+"""Chooses the MIG instances of tenants that share one GPU, in a layout that the GPU can hold.
+
+A GPU of seven compute slices has eight parts of memory, and an instance takes some of each. So
+five instances can fit (one 3g.20gb and four 1g.5gb) whose larger parts add up to more than the GPU.
+"""
+
+import math
+from collections.abc import Sequence
+
+from cotenant.config.devices import ROUNDING, Device, MigProfile
+
+
+def memory_share(device: Device, profile: MigProfile) -> float:
+    """Return the part of the GPU's memory that an instance takes, such as 1/8 for 1g.5gb."""
+    parts = 1 << (_slices(device) - 1).bit_length()
+    return max(1, round(parts * profile.memory_mib / device.memory_mib)) / parts
+
+
+def is_legal(device: Device, profiles: Sequence[MigProfile]) -> bool:
+    """Tell whether one GPU can hold all of these instances at once."""
+    return (
+        sum(each.slices for each in profiles) <= _slices(device)
+        and sum(memory_share(device, each) for each in profiles) <= 1 + ROUNDING
+        and all(profiles.count(each) <= each.per_gpu for each in profiles)
+    )
+
+
+def layout_for(device: Device, shares: Sequence[float]) -> list[MigProfile] | None:
+    """Return a profile for each share, or None if there is no legal layout of them.
+
+    Each has the most memory that its share holds, and the number of compute slices that is nearest
+    to its share. If the GPU has not so many, each has the fewest that come with that memory.
+    """
+    choices = [_largest_within(device, share) for share in shares]
+    if not all(choices):
+        return None
+    layouts = ([each[end] for each in choices] for end in (-1, 0))
+    return next((layout for layout in layouts if is_legal(device, layout)), None)
+
+
+def _largest_within(device: Device, share: float) -> list[MigProfile]:
+    """Return the profiles with the most memory that a share can have, the fewest slices first."""
+    # A half is rounded down, so that two halves of seven slices fit.
+    slices = math.ceil(share * _slices(device) - 0.5 - ROUNDING)
+    fitting = [
+        each
+        for each in sorted(device.mig_profiles, key=lambda profile: profile.slices)
+        if each.slices <= slices and each.memory_mib <= (share + ROUNDING) * device.memory_mib
+    ]
+    most = max((memory_share(device, each) for each in fitting), default=0)
+    return [each for each in fitting if memory_share(device, each) == most]
+
+
+def _slices(device: Device) -> int:
+    return max((profile.slices for profile in device.mig_profiles), default=1)
