@@ -9,15 +9,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, count
 
-from cotenant.benchmark.deploy.deployment import AttemptPods
 from cotenant.benchmark.deploy.manifests import programs_of_run
+from cotenant.benchmark.deploy.private_logs import ScreenedPods
 from cotenant.benchmark.metrics.pod_output import parse_samples
 from cotenant.benchmark.plan.deviations import deviations
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.store.measurements import Measurements
 from cotenant.benchmark.store.runs import RunRow
 from cotenant.common.errors import CotenantError
-from cotenant.jobs.frozen_files import frozen_programs
+from cotenant.config.datasets import DATASETS_FOLDER
+from cotenant.jobs.frozen_files import frozen_programs, frozen_trace
 from cotenant.jobs.interruptions import Ending
 from cotenant.jobs.job import Attempt, Job
 from cotenant.kube.agents import Agent
@@ -70,10 +71,18 @@ class RunAttempt(Attempt[RunPlan]):
 
     def __init__(self, run: Run, number: int) -> None:
         super().__init__(run, number)
-        self.pods = AttemptPods(run.cluster, run.plan, self.identity, self._describe_log_file)
+        self.pods = ScreenedPods(
+            run.cluster, run.plan, self.identity, self._describe_log_file, self.read_input
+        )
         self.measurements = Measurements(run.warehouse, run.plan, run.id, number)
         self.artifacts = Artifacts(run.warehouse, run.store, run.id, number)
         self._store_error: StoreError | None = None
+
+    def read_input(self, name: str) -> bytes:
+        """Return a trace or a file of prompts. Prompts are only frozen, and are no raw file."""
+        if name.startswith(DATASETS_FOLDER):
+            return frozen_trace(self.job.frozen, name)
+        return self.artifacts.read(name)
 
     def save_file(self, kind: Kind, name: str, content: bytes) -> None:
         self.artifacts.add(kind, name, content)

@@ -111,13 +111,16 @@ def export(
         Path | None,
         typer.Option(metavar="DIR", help="A copy of the artifact store, if that is elsewhere."),
     ] = None,
+    with_prompts: Annotated[
+        bool, typer.Option("--with-prompts", help="Include the runs' files of prompts.")
+    ] = False,
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Write a bundle that someone else can check, import and run again."""
     require_free(out)
     engine = _warehouse()
     subject_id = find_or_import(warehouse_url(), subject)
-    verification = export_bundle(engine, subject_id, out, anonymise, artifacts)
+    verification = export_bundle(engine, subject_id, out, anonymise, artifacts, with_prompts)
     if (exported := verification.provenance.get("subject_id", str(subject_id))) != str(subject_id):
         say(f"An imported run needs its study's sources, so all of {exported} was exported.")
     say(f"The bundle is in {out}.")

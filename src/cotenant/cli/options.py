@@ -64,6 +64,23 @@ def read_params(conf: Path | None, assignments: list[str] | None) -> dict[str, A
     return within_limits(params, "the params")
 
 
+def read_run_params(
+    conf: Path | None, assignments: list[str] | None, default_model: str | None = None
+) -> dict[str, Any]:
+    """Merge a run's params as `read_params` does, and resolve the paths of files among them.
+
+    `default_model` is the model of a listed service that names none.
+    """
+    from cotenant.cli.local_files import LocalFiles  # It loads the templates' schemas.
+
+    typed = read_params(None, assignments)
+    replaced = set(map(canonical, typed))
+    kept = {k: v for k, v in read_params(conf, None).items() if canonical(k) not in replaced}
+    from_conf = LocalFiles(conf.parent if conf else Path(), warn, default_model).resolve(kept)
+    from_set = LocalFiles(Path(), warn, default_model).resolve(typed)
+    return within_limits(from_conf | from_set, "the params")
+
+
 def require_writable(option: str, out: Path) -> None:
     """Refuse a path for an HTML page if it cannot be written or names another kind of file."""
     if out.is_dir() or not out.absolute().parent.is_dir():

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from cotenant.benchmark.plan.build import site_gap
-from cotenant.cli.options import ConfOption, FormatOption, SetOption, read_params, warn
+from cotenant.cli.options import ConfOption, FormatOption, SetOption, read_run_params, warn
 from cotenant.cli.stack import say_addresses
 from cotenant.common.errors import CotenantError, InputError
 from cotenant.common.paths import command_name
@@ -46,7 +46,7 @@ def demo(
 ) -> None:
     """Start everything, compare ways to share this machine's GPU or cores, and print the result."""
     valid = [*RunParams.model_fields, *StudyParams.model_fields]
-    given = match_keys("param", read_params(None, assignments), valid)
+    given = match_keys("param", read_run_params(None, assignments), valid)
     if "site" in given:
         raise InputError("site: the demo runs on this machine; for another, use: run compare_modes")
     lifecycle.up(local=True, find_gpus=not cpu)
@@ -84,7 +84,7 @@ def run(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Trigger a DAG through Airflow's REST API."""
-    given = read_params(conf, assignments)
+    given = read_run_params(conf, assignments)
     if wait and dry_run:
         warn("--wait has no effect with --dry-run")
     _trigger(dag, given, wait=wait, dry_run=dry_run, form=form)

@@ -12,6 +12,7 @@ from cotenant.cli.options import (
     KubeconfigOption,
     SetOption,
     read_params,
+    read_run_params,
     warn,
 )
 from cotenant.common.errors import InputError
@@ -71,7 +72,7 @@ def doctor(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Say what this machine or a site can run, and what it lacks. Exits with 1 if nothing can."""
-    given = read_params(conf, assignments)
+    given = read_run_params(conf, assignments)
     connect = partial(cluster_of, kubeconfig=kubeconfig)
     # Reading a chosen node's UUIDs takes a pod.
     locate = locate_site if pods else with_chosen_node

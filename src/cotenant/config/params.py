@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter
 
 from cotenant.common.validation import Model, canonical
-from cotenant.config.datasets import Dataset
+from cotenant.config.datasets import DatasetParam
 from cotenant.config.faults import FAULTS, VICTIM_KINDS, Fault, VictimKind
 from cotenant.config.fields import (
     LISTED,
@@ -269,8 +269,9 @@ class _DeploymentParams(Model):
     services: Services = Field(
         default=[],
         title="Services",
-        description="Unlike models that share the device, in place of Model. Each has its own "
-        'load and SLO, such as [{"model": "Qwen/Qwen3-4B", "rate": 2, "slo_ttft_ms": 500}].',
+        description="Unlike models that share the device, in place of Model, each with its own "
+        "load and SLO. Name a file of a templates folder's services/, or write a list such as "
+        '[{"model": "Qwen/Qwen3-4B", "rate": 2, "slo_ttft_ms": 500}].',
     )
     load_factors: Rates = Field(
         default=[],
@@ -319,11 +320,11 @@ class _DeploymentParams(Model):
         title="Seconds of audio",
         description="Length of the recording in a transcription request.",
     )
-    dataset: Dataset = Field(
-        default="",
+    dataset: DatasetParam = Field(
+        default=None,
         title="Dataset",
-        description="A file of prompts in a templates folder's datasets/, or a distribution of "
-        "lengths.",
+        description="A file of prompts in a templates folder's datasets/, or how the lengths vary, "
+        'such as {"input_stddev": 20, "output_stddev": 8, "prefix_tokens": 32}.',
     )
     prefix_caching: bool | None = Field(
         default=None,
@@ -428,7 +429,9 @@ class RunParams(Goal, LoadParams, _DeploymentParams):
 
 def is_param(key: str, value: object) -> bool:
     """Tell whether a run's setting is a param of every mode, and not an option of its own mode."""
-    is_option = key in PROBE_PARAMS and isinstance(value, bool | str)
+    # An option's value is a switch or a word. Only `prefix_caching` is stored like that as a param.
+    is_option = key in LATER_PARAMS and isinstance(value, bool | str)
+    is_option &= not (key == "prefix_caching" and isinstance(value, bool))
     return key in RunParams.model_fields and not is_option
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BeforeValidator, Field, model_validator
 
 from cotenant.common.validation import Model, canonical
-from cotenant.config.datasets import Dataset
+from cotenant.config.datasets import DatasetParam
 from cotenant.config.fields import (
     NUMBER,
     WHOLE,
@@ -20,6 +20,7 @@ from cotenant.config.fields import (
 Kind = Literal["chat", "embedding", "rerank", "transcription", "batch"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 MAX_SERVICES = 32
+MAX_INPUTS = 1024
 
 _SLO_OF_ANY_SERVER = ("slo_latency_ms", "slo_percentile")
 # The settings that describe the requests and the SLO of each kind. A run has a param of each name.
@@ -38,7 +39,7 @@ LOAD_SETTINGS = ("rate", "concurrency", "burstiness")
 
 # A workload's name, a hub id or the path of a folder.
 ModelName = Annotated[str, Field(min_length=1, max_length=300)]
-Inputs = Annotated[int, Field(ge=1, le=1024), WHOLE]
+Inputs = Annotated[int, Field(ge=1, le=MAX_INPUTS), WHOLE]
 AudioS = Annotated[float, Field(ge=1, le=600), NUMBER]
 Percentile = Annotated[float, Field(ge=50, le=100)]
 
@@ -106,7 +107,7 @@ class Service(Model):
     # The texts in an embedding request, or the passages in a reranking request.
     inputs: Inputs | None = None
     audio_s: AudioS | None = None
-    dataset: Dataset | None = None
+    dataset: DatasetParam = None
     prefix_caching: bool | None = None
     slo_ttft_ms: Amount | None = None
     slo_itl_ms: Amount | None = None
@@ -139,12 +140,7 @@ class Service(Model):
         return Slo.from_settings(self.request_settings)
 
 
-def _as_services(value: object) -> object:
-    """Return a list of services for one mapping, or for a list in which a model stands alone."""
-    listed = [value] if isinstance(value, dict) and value else value or []
-    if not isinstance(listed, list):
-        return listed
-    return [{"model": each} if isinstance(each, str) else each for each in listed]
-
-
-Services = Annotated[list[Service], Field(max_length=MAX_SERVICES), BeforeValidator(_as_services)]
+# `service_files.py` reads the other ways in which people write such a list.
+Services = Annotated[
+    list[Service], Field(max_length=MAX_SERVICES), BeforeValidator(lambda value: value or [])
+]

@@ -48,20 +48,26 @@ from cotenant.study.store.judging import RULES
 from cotenant.warehouse.artifacts import find_artifact
 from cotenant.warehouse.connection import driver_connection
 from cotenant.warehouse.reading import Row
-from cotenant.warehouse.tables import device_samples, runs, studies
+from cotenant.warehouse.tables import device_samples, frozen_contents, runs, studies
 
 
 def export_bundle(
-    engine: Engine, subject_id: UUID, out: Path, anonymise: bool = False, store: Path | None = None
+    engine: Engine,
+    subject_id: UUID,
+    out: Path,
+    anonymise: bool = False,
+    store: Path | None = None,
+    with_prompts: bool = False,
 ) -> Verification:
     """Write a bundle to `out`, verify it, and return the result of the verification.
 
-    `store` is the artifact store's folder, if that is not where the runs wrote it.
+    `store` is the artifact store's folder, if that is not where the runs wrote it. The runs' files
+    of prompts are left out unless `with_prompts` is set.
     """
     require_free(out)
     try:
         with whole_folder(out, last=layout.PROVENANCE_HASH) as draft:
-            _write(engine, subject_id, draft, anonymise, store)
+            _write(engine, subject_id, draft, anonymise, store, with_prompts)
             gc.collect()  # The scrubber and its caches refer to each other.
             return verify_bundle(draft)
     except OSError as error:
@@ -174,7 +180,12 @@ def _belongs(table: Table, subject_id: UUID) -> ColumnElement[bool]:
 
 
 def _write(
-    engine: Engine, subject_id: UUID, folder: Path, anonymise: bool, store: Path | None
+    engine: Engine,
+    subject_id: UUID,
+    folder: Path,
+    anonymise: bool,
+    store: Path | None,
+    with_prompts: bool,
 ) -> None:
     """Write a bundle's tables, raw files, templates and provenance into `folder`."""
     with _stored_rows(engine, subject_id) as stored:
@@ -209,7 +220,8 @@ def _write(
         if name != "artifacts":
             data.rows[:] = map(scrubber.value, data.rows)
     files |= _write_other_tables(contents)
-    for name, content in bundled_templates(contents):
+    prompts = _frozen_prompts(engine, contents) if with_prompts else ()
+    for name, content in (*bundled_templates(contents), *prompts):
         write(name, content)
     if rerun := rerun_of(contents):
         write(layout.SETTINGS, _json(rerun.conf))
@@ -225,6 +237,16 @@ def _write(
     }
     sha256 = write(layout.PROVENANCE, _json(provenance))
     write(layout.PROVENANCE_HASH, f"{sha256}  {layout.PROVENANCE}\n".encode())
+
+
+def _frozen_prompts(engine: Engine, contents: Contents) -> Iterator[tuple[str, bytes]]:
+    """Yield the path in the bundle of each file of prompts, and its content as it was frozen."""
+    for name, sha256 in layout.dataset_hashes(contents).items():
+        with engine.connect() as connection:
+            content = connection.scalar(select(frozen_contents.c.content).filter_by(sha256=sha256))
+        if content is None:
+            raise InputError(f"--with-prompts: this warehouse has no copy of {name}")
+        yield name, content
 
 
 def _scrubbed(

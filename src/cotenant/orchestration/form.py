@@ -23,6 +23,8 @@ from cotenant.config.params import (
     StudyParams,
 )
 from cotenant.config.probe_templates import Probe, Shape
+from cotenant.config.prompt_files import dataset_names
+from cotenant.config.service_files import service_file_names
 from cotenant.config.site import EMBEDDED_SITE, Site
 from cotenant.config.templates import DeviceKind, Engine, Mode, Option, Suite, Template, Workload
 from cotenant.orchestration.modes import chosen_modes
@@ -56,9 +58,15 @@ _IF_EMPTY = {
     "burstiness": f"the suite's, or else {DEFAULT_BURSTINESS}",
     "load_split": "the suite's, or else equal",
     "gpus": "the suite's, or else 1",
+    "services": "all tenants serve Model",
+    "load_factors": "1, which is the load that each service states",
+    "dataset": "made-up prompts of one length",
+    "prefix_caching": "the suite's, which is off in all that do not repeat a published study",
+    "inputs": "1 text to embed, or 8 passages to rerank",
+    "audio_s": "10",
 }
 _PLAINLY_TYPED = {
-    "services": ["array", "string"],
+    "services": ["string", "array", "object"],
     "dataset": ["string", "object"],
     "inputs": ["integer"],
     "audio_s": ["number"],
@@ -239,6 +247,12 @@ def _run_fields(catalogue: Catalogue, device_kind: DeviceKind | None) -> dict[st
     for name, types in _PLAINLY_TYPED.items():
         texts = {key: fields[name][key] for key in ("title", "description", "default")}
         fields[name] = texts | {"type": types}
+    fields["services"]["format"] = "multiline"
+    # Airflow's switch cannot be empty.
+    fields["prefix_caching"]["examples"] = ["true", "false"]
+    for name, list_files in (("services", service_file_names), ("dataset", dataset_names)):
+        if files := list_files(catalogue):
+            fields[name]["description"] += f" Files: {', '.join(files)}."
     fields = {
         name: _left_empty(field, _IF_EMPTY.get(name) or _shown(field["default"]))
         for name, field in fields.items()

@@ -1,9 +1,9 @@
 """Stores the inputs of a study, a run or a node job at its start, so later edits change nothing.
 
-The first `validate` stores the plans, traces and pod programs in the warehouse, and every later
-task, retry and resume reads those. A study's run is found by its DAG run's id, so nothing in its
-conf can stand in for a template. Private values, such as credentials, go to an Airflow Variable,
-which is encrypted.
+The first `validate` stores the plans, traces, prompts and pod programs in the warehouse, and every
+later task, retry and resume reads those. A study's run is found by its DAG run's id, so nothing
+in its conf can stand in for a template. Private values, such as credentials, go to an Airflow
+Variable, which is encrypted.
 """
 
 import json
@@ -18,6 +18,7 @@ from sqlalchemy import Engine
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.job_plans import JobPlan
+from cotenant.config.prompt_files import dataset_files
 from cotenant.config.secrets import private_values_in, redacted
 from cotenant.config.site import Site
 from cotenant.jobs.frozen_files import (
@@ -62,7 +63,7 @@ def frozen_study(context: Context, make: Callable[[Catalogue], StudyPlan]) -> St
         contents[_NODE_LABELS] = json.dumps(catalogue.node_selectors()).encode()
         contents[_ARM_ORDER] = json.dumps(list(plans)).encode()
         contents |= {f"{_SITES}{plan.site.name}": _encoded(plan.site) for plan in plans.values()}
-        _freeze(files, contents | _traces(catalogue, plans.values()), study.plans.values())
+        _freeze(files, contents | _inputs(catalogue, plans.values()), study.plans.values())
     else:
         stored = files.read_folder(_ARMS)
         arms = json.loads(files.read(_ARM_ORDER) or "[]")
@@ -86,7 +87,7 @@ def frozen_run(context: Context, make: Callable[[Catalogue], RunPlan]) -> RunPla
         catalogue = services.catalogue()
         unredacted = make(catalogue)
         plan = redacted(unredacted)
-        _freeze(files, {_PLAN: _encoded(plan)} | _traces(catalogue, [plan]), [unredacted])
+        _freeze(files, {_PLAN: _encoded(plan)} | _inputs(catalogue, [plan]), [unredacted])
     save_modes(files.owner_id, [plan.mode])
     return plan
 
@@ -164,9 +165,14 @@ def _freeze(files: FrozenFiles, contents: Mapping[str, bytes], plans: Iterable[B
     _delete_old_private_values(files.engine)
 
 
-def _traces(catalogue: Catalogue, plans: Iterable[RunPlan]) -> dict[str, bytes]:
-    traces = (plan.trace for plan in plans if plan.trace)
-    return {trace.file_name: catalogue.trace(trace.name).content for trace in traces}
+def _inputs(catalogue: Catalogue, plans: Iterable[RunPlan]) -> dict[str, bytes]:
+    """Return the traces and the files of prompts that the plans name."""
+    files = {}
+    for plan in plans:
+        if plan.trace:
+            files[plan.trace.file_name] = catalogue.trace(plan.trace.name).content
+        files |= dataset_files(catalogue, plan.params)
+    return files
 
 
 def _files_of(context: Context) -> FrozenFiles:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy.exc import DBAPIError
 
+from cotenant.benchmark.deploy.share_notes import notes_on_shares
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.benchmark.plan.estimate import Estimate, StartUp, estimate_run
 from cotenant.benchmark.plan.run_plan import RunPlan
@@ -25,6 +26,7 @@ from cotenant.config.identity import (
     mode_of,
 )
 from cotenant.config.job_plans import JOB_KINDS, JobPlan
+from cotenant.config.prompt_files import datasets_of
 from cotenant.config.site import Site
 from cotenant.planning.behaviour import Behaviour, describe_behaviour
 from cotenant.planning.params import SweepRequest, find_input, home_input_folder, input_folders
@@ -145,6 +147,13 @@ def _preview_runs(
         f"{trace.left_out + sum(trace.requests_by_tenant)} requests of {trace.name}."
         for trace in cut_traces.values()
     ]
+    datasets = (each for plan in plans for each in datasets_of(plan.params) if each.left_out)
+    summary += dict.fromkeys(
+        f"max_tokens leaves out {each.left_out} of the {each.left_out + each.requests} requests of "
+        f"{each.file}."
+        for each in datasets
+    )
+    summary += notes_on_shares(plans)
     if runs:
         summary.append(describe_device_time([run.estimate for run in runs]))
     left_out = [f"Leaving out {arm}: {reason}" for arm, reason in skipped.items()]

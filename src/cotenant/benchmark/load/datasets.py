@@ -6,6 +6,7 @@ from statistics import median_low
 from typing import NamedTuple
 
 from cotenant.benchmark.deploy.aiperf_config import Config
+from cotenant.benchmark.load.own_prompts import drawn_dataset, file_dataset
 from cotenant.benchmark.load.synthetic import most_synthetic, synthetic_dataset
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.config.traces import BLOCK_TOKENS, TraceRequest
@@ -27,9 +28,13 @@ def tenant_dataset(plan: RunPlan, entries: int, seed: int, read_input: ReadInput
     """Return a dataset of `entries` requests for the tenant whose own plan is `plan`.
 
     The warm-up sends the first ones. A closed loop goes on in order, and an open loop picks them by
-    their numbers, so there must be no fewer than `entries`.
+    their numbers. Either starts again at the first if there are fewer than `entries`.
     """
-    return TenantDataset(*synthetic_dataset(plan, entries))
+    if not (dataset := plan.params.dataset):
+        return TenantDataset(*synthetic_dataset(plan, entries))
+    if not dataset.file:
+        return TenantDataset(*drawn_dataset(plan, dataset, entries, seed))
+    return TenantDataset(*file_dataset(plan, dataset, read_input(dataset.file_name), entries, seed))
 
 
 def most_entries(plan: RunPlan) -> int:

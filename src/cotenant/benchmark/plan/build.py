@@ -1,11 +1,13 @@
 """Builds the plan of one run, with everything resolved and checked before anything is touched."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from cotenant.benchmark.plan.rate_search import usable_rates
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.schedules import MAX_POINT_REQUESTS, scheduled_counts
+from cotenant.benchmark.plan.services import naming_service
 from cotenant.benchmark.plan.serving import (
     CHAT_TEMPLATE_TOKENS,
     block_tokens,
@@ -22,6 +24,7 @@ from cotenant.common.paths import command_name
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.faults import needs_consent
 from cotenant.config.params import RunParams
+from cotenant.config.prompt_files import datasets_of
 from cotenant.config.site import EMBEDDED_SITE, Site
 from cotenant.config.templates import Engine, Mode, Suite, Workload
 from cotenant.config.traces import (
@@ -64,8 +67,7 @@ def plan_run(catalogue: Catalogue, mode_name: str, given: Mapping[str, Any]) -> 
     services = params.tenant_services
     engines = [catalogue.get(Engine, each.engine) for each in services]
     workloads = [catalogue.workload(name, site) for name in params.models] or [
-        catalogue.workload(each.model, site).model_copy(update={"kind": each.kind})
-        for each in services
+        catalogue.workload(each.model, site, each.kind) for each in services
     ]
     engine = catalogue.get(Engine, params.engine)
     workload = workloads[0] if workloads else catalogue.workload(params.model, site)
@@ -76,6 +78,7 @@ def plan_run(catalogue: Catalogue, mode_name: str, given: Mapping[str, Any]) -> 
     )
     if trace := _trace_facts(catalogue, params, engine, suite, workloads or [workload]):
         fingerprints[f"templates/{trace.file_name}"] = trace.sha256
+    fingerprints |= {f"templates/{each.file_name}": each.sha256 for each in datasets_of(params)}
     plan = RunPlan(
         params=params,
         options=default_options(catalogue, mode, site) | options,
@@ -122,14 +125,17 @@ def _check_fit(plan: RunPlan) -> None:
         raise InputError(f"gpus x tenants is {servers} servers; the limit is {_MAX_TENANTS}")
     workloads = plan.workloads or [plan.workload] * params.tenants
     sizes = [each.weights_mib for each in workloads]
-    if sum(sizes) > site.device.memory_mib:
+    # Services on a GPU are refused later, with all that each of them needs.
+    if sum(sizes) > site.device.memory_mib and not (params.services and plan.on_gpu):
         terms = " + ".join(map(str, sizes)) if plan.workloads else f"{len(sizes)} x {sizes[0]}"
         raise InputError(
             f"tenants: {terms} MiB of weights is {sum(sizes)} MiB, but the device has "
             f"{site.device.memory_mib} MiB"
         )
     for index in range(len(plan.workloads) or 1):
-        _check_context(plan.for_tenant_at(index))
+        with naming_service(plan.service_at(index).name) if params.services else nullcontext():
+            _check_context(own := plan.for_tenant_at(index))
+            _check_prefix_caching(own)
     # The one load pod mounts the volumes that hold the tokenizers.
     volumes = [
         volume
@@ -156,6 +162,16 @@ def _check_context(plan: RunPlan) -> None:
             raise InputError(
                 f"{what} to {tokens}, but {each.name} takes at most {each.context_tokens}"
             )
+
+
+def _check_prefix_caching(plan: RunPlan) -> None:
+    """Refuse a `prefix_caching` that one tenant's engine would not follow."""
+    asked, fixed = plan.params.prefix_caching, plan.engine.prefix_caching
+    if plan.workload.kind == "chat" and isinstance(fixed, bool) and asked not in (None, fixed):
+        raise InputError(
+            f"prefix_caching: the engine {plan.engine.name} always has it "
+            f"{'on' if fixed else 'off'}; leave it out, or choose another engine"
+        )
 
 
 def _check_load(plan: RunPlan) -> None:

@@ -37,6 +37,7 @@ def deviations(plan: RunPlan, versions: Mapping[str, str | None]) -> list[str] |
         for name, (used, wanted) in pairs.items()
         if wanted is not None and used != wanted
     ]
+    found += ["the prompts come from a dataset"] * bool(plan.params.dataset)
     if suite.engine_tuning == "automatic" and any(tenant.pinned for tenant in plan.tenants):
         found.append(f"the engine is given {plan.engine_tuning}, and is not left to choose")
     found += _arm_deviations(plan)

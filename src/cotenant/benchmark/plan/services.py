@@ -2,10 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import Any
 
+from cotenant.benchmark.plan.datasets import dataset_settings
 from cotenant.common.errors import InputError
 from cotenant.common.text import listed
 from cotenant.common.validation import canonical
@@ -95,29 +97,45 @@ def complete_services(
     """
     if (tenants := sum(each.count for each in services)) > MAX_TENANTS:
         raise InputError(f"services: they are {tenants} tenants; a device takes {MAX_TENANTS}")
-    workloads = [catalogue.workload(each.model, site) for each in services]
-    kinds = [each.kind or workload.kind for each, workload in zip(services, workloads, strict=True)]
+    workloads = []
+    for each in services:
+        with naming_service(each.name or each.model):
+            workloads.append(catalogue.workload(each.model, site, each.kind))
+    kinds = [workload.kind for workload in workloads]
     defaults = {name: shared[name] for name in REQUEST_SETTINGS if shared.get(name) is not None}
     require_applicable(defaults, kinds, "any of the services")
     names = _unique_names(services, workloads)
     shared_engine = shared.get("engine") or suite.engine
     completed = []
-    for service, name, kind, found in zip(services, names, kinds, workloads, strict=True):
-        workload = found.model_copy(update={"kind": kind})
-        try:
+    for service, name, kind, workload in zip(services, names, kinds, workloads, strict=True):
+        with naming_service(name):
             require_applicable(service.stated, [kind], workload.name)
             suits = shared_engine and kind in catalogue.get(Engine, shared_engine).kinds
             preferred = service.engine or (shared_engine if suits else None)
             engine = choose_engine(catalogue, workload, device_kind, preferred)
-        except InputError as error:
-            raise InputError(f"the service {name}: {error}") from None
         requests = request_defaults(workload, suite) | defaults
         stated = {key: value for key, value in requests.items() if key in SETTINGS_OF_KIND[kind]}
         stated |= {"concurrency": 1} if kind != "batch" and not service.rate else {}
         stated |= service.stated
         stated |= {"name": name, "model": workload.name, "kind": kind, "engine": engine.name}
-        completed.append(Service.parse(stated, f"the service {name}"))
+        whole = Service.parse(stated, f"the service {name}")
+        with naming_service(name):
+            has_inputs = bool(service.inputs or defaults.get("inputs"))
+            found = dataset_settings(catalogue, whole, [workload], suite, has_inputs)
+        completed.append(whole.model_copy(update=found))
+    asked = shared.get("engine") and catalogue.get(Engine, shared["engine"])
+    if asked and not set(kinds) & set(asked.kinds):
+        raise InputError(f"engine: {asked.name} serves none of the services")
     return completed
+
+
+@contextmanager
+def naming_service(service: str) -> Iterator[None]:
+    """Put a service's name before the message of an `InputError`."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"the service {service}: {error}") from None
 
 
 def _unique_names(services: Sequence[Service], workloads: Sequence[Workload]) -> list[str]:

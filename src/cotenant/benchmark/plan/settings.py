@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from cotenant.benchmark.plan.datasets import dataset_settings
 from cotenant.benchmark.plan.services import (
     choose_engine,
     complete_services,
@@ -12,7 +13,7 @@ from cotenant.benchmark.plan.services import (
 from cotenant.common.errors import InputError
 from cotenant.common.input_files import within_limits
 from cotenant.common.text import listed
-from cotenant.common.validation import Model, canonical, match_keys
+from cotenant.common.validation import canonical, match_keys
 from cotenant.config.catalogue import Catalogue, default_site, usual_sites
 from cotenant.config.levels import Arrival
 from cotenant.config.params import (
@@ -25,7 +26,8 @@ from cotenant.config.params import (
     RunParams,
     parse_shares,
 )
-from cotenant.config.services import REQUEST_SETTINGS, Service, Services
+from cotenant.config.service_files import given_services
+from cotenant.config.services import REQUEST_SETTINGS
 from cotenant.config.site import Site
 from cotenant.config.templates import DeviceKind, Mode, Suite
 from cotenant.config.traces import first_seconds, length_s
@@ -87,6 +89,12 @@ def resolve_params(catalogue: Catalogue, mode: Mode | None, given: Mapping[str, 
             raise InputError(f"{name}: {len(values)} listed, but tenants is {params.tenants}")
     if params.services:
         _require_agreement_with_services(params, given)
+    elif params.dataset:
+        if params.trace:
+            raise InputError("dataset: a trace sets the requests' lengths; leave one of them out")
+        workloads = [catalogue.workload(name, known) for name in params.models or [params.model]]
+        found = dataset_settings(catalogue, params, workloads, suite, bool(given.get("inputs")))
+        return params.model_copy(update=found)
     return _fitted_to_trace(catalogue, params, "duration_s" in given) if params.trace else params
 
 
@@ -159,21 +167,12 @@ def _with_services(
     return {
         "tenants": tenants,
         "arrival": "services",
-        **request_defaults(catalogue.workload(first.model, site), suite),
+        **request_defaults(catalogue.workload(first.model, site, first.kind), suite),
         **given,
         "services": services,
         "model": first.model,
         "engine": first.engine,
     }
-
-
-def given_services(catalogue: Catalogue, value: object) -> list[Service]:
-    """Return the services that the param `services` lists, as the user has stated them."""
-    return _ListedServices.parse({"services": value}, "bad param").services
-
-
-class _ListedServices(Model):
-    services: Services
 
 
 def _require_agreement_with_services(params: RunParams, given: Mapping[str, Any]) -> None:

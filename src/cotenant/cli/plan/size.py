@@ -34,7 +34,9 @@ def _option(panel: str, text: str, *names: str, metavar: str | None = None) -> o
 def size(
     demand: Annotated[
         Path | None,
-        _option(_DEMAND, "A table of models. The options fill in what it lacks.", metavar="FILE"),
+        _option(
+            _DEMAND, "Services, as CSV or YAML. The options fill in what it lacks.", metavar="FILE"
+        ),
     ] = None,
     model: Annotated[
         str | None, _option(_DEMAND, "The workload. By default the only one measured.")

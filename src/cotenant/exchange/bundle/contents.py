@@ -17,6 +17,7 @@ from sqlalchemy import Table
 from cotenant.common.errors import InputError
 from cotenant.common.input_files import read_limited
 from cotenant.common.paths import bundled_dir
+from cotenant.config.datasets import DATASETS_FOLDER
 from cotenant.config.identity import STUDY_DAG_ID, bench_dag_id
 from cotenant.config.params import is_param
 from cotenant.exchange.bundle.table_files import GROUPED_BY, LargeTable, TableData
@@ -210,9 +211,9 @@ class Rerun(NamedTuple):
 
 
 def rerun_of(contents: Contents) -> Rerun | None:
-    """Return how to repeat a bundle's runs, or None for imports, whose setup is unknown."""
+    """Return how to repeat a bundle's runs, or None if cotenant did not start their servers."""
     runs = contents.rows("runs", origin="measured")
-    if not runs:
+    if not runs or runs[0]["device_kind"] == "unknown":
         return None
     if not contents.rows("studies"):
         return Rerun(bench_dag_id(runs[0]["mode"]), runs[0]["settings"])
@@ -263,7 +264,19 @@ def bundled_templates(contents: Contents, shipped_too: bool = False) -> Iterator
                 yield path, yaml.safe_dump(fields, sort_keys=False).encode()
 
 
+def dataset_hashes(contents: Contents) -> dict[str, str]:
+    """Return the SHA-256 of each file of prompts that the runs used, by its path in a bundle."""
+    return {
+        path: sha256
+        for attempt in contents.rows("attempts")
+        for path, sha256 in (attempt["fingerprints"] or {}).items()
+        if path.startswith(f"templates/{DATASETS_FOLDER}")
+    }
+
+
 def _templates(plan: Mapping[str, Any]) -> Iterator[tuple[str, Row]]:
+    if "mode" not in plan:  # The servers were already running.
+        return
     for kind in ("mode", "engine", "workload", "suite"):
         yield f"templates/{kind}s/{plan[kind]['name']}.yaml", plan[kind]
     for workload in plan.get("workloads", []):

@@ -1,34 +1,26 @@
-"""The demand to size for: models with their traffic and SLOs, and the reader of a demand table."""
+"""The demand to size for: models with their traffic and SLOs, from a file of services."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from cotenant.common.errors import InputError
-from cotenant.common.tables.sheets import column_key
-from cotenant.common.tables.table import InputFile, Table
-from cotenant.common.validation import Model
+from cotenant.common.tables.table import InputFile
+from cotenant.common.validation import Model, canonical
 from cotenant.config.params import Goal
+from cotenant.config.service_files import Row, read_rows
 
 MAX_ROWS = 10_000
-_TEXTS = {"name": ("service", "label"), "model": ("workload",)}
-_NUMBERS = {
-    "count": ("models", "copies", "instances", "quantity", "number_of_models"),
-    "rate": ("rps", "qps", "rate_rps", "rate_per_s", "request_rate", "request_rate_per_s",
-             "requests_per_s", "rate_per_model", "rate_per_model_rps"),
-    "concurrency": ("requests_in_flight", "concurrency_per_model"),
-    "burstiness": (),
-    "input_tokens": ("prompt_tokens", "isl"),
-    "output_tokens": ("completion_tokens", "osl"),
-    "slo_ttft_ms": ("ttft_ms", "ttft_max_ms"),
-    "slo_ttft_s": ("ttft_s", "ttft_max_s"),
-    "slo_itl_ms": ("itl_ms", "itl_max_ms"),
-    "slo_percentile": ("percentile",),
-}  # fmt: skip
-# Ignoring a column with one of these words would size the fleet for less than the user meant.
-_SIZING_WORDS = {"ttft", "itl", "tpot", "tokens", "replicas"}
+# These columns of a file of services bear on a run, and not on a fleet's size.
+_UNREAD = ("engine", "share", "inputs", "audio_s")
+# What cannot be sized, each with the values that change nothing, and why others are refused.
+_NOT_SIZED = {
+    "kind": (("chat",), "only chat models can be sized; leave this service out"),
+    "slo_latency_ms": (("0", "0.0"), "only slo_ttft_ms and slo_itl_ms can be sized for"),
+    "dataset": ((), "it cannot be sized for; give input_tokens and output_tokens"),
+    "prefix_caching": (("false", "no", "off", "0"), "it cannot be sized for; leave it out"),
+}
 
 
 class Work(NamedTuple):
@@ -90,35 +82,23 @@ class Demand(Model):
 
 
 def read_demands(file: InputFile, defaults: Mapping[str, Any]) -> tuple[list[Demand], list[str]]:
-    """Read a table of models with their traffic and SLOs. Return its rows and unused headings.
+    """Read a file of services as the demand to size for. Return its rows and unused headings.
 
     `defaults` stand in for the cells that are blank or absent.
     """
-    table = Table(file, _TEXTS | _NUMBERS, (), MAX_ROWS)
-    if "slo_ttft_s" in table and "slo_ttft_ms" in table:
-        raise InputError(f"{file.name}: it limits the TTFT both in s and in ms; keep one")
-    for heading in table.ignored:
-        if _SIZING_WORDS.intersection(column_key(heading).split("_")):
-            raise InputError(
-                f"{file.name}: the column {heading!r:.80} may bear on the size, but its meaning is "
-                f"not certain. Remove it, or call it one of: {', '.join(_NUMBERS)}"
-            )
-    columns: dict[str, list[Any]] = {name: table.texts(name) for name in _TEXTS}
-    columns |= {name: table.numbers(name, default=math.nan).tolist() for name in _NUMBERS}
-    if "slo_ttft_s" in table:
-        columns["slo_ttft_ms"] = [1000 * seconds for seconds in columns["slo_ttft_s"]]
-    del columns["slo_ttft_s"]
-    rows = (dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True))
-    return [_demand(table, row, cells, defaults) for row, cells in enumerate(rows)], table.ignored
+    rows, ignored = read_rows(file.name, file.content, MAX_ROWS, _UNREAD)
+    return [_demand(row, defaults) for row in rows], ignored
 
 
-def _demand(table: Table, row: int, cells: dict[str, Any], defaults: Mapping[str, Any]) -> Demand:
-    """Return the demand in one table row, with its blank cells filled from `defaults`.
+def _demand(row: Row, defaults: Mapping[str, Any]) -> Demand:
+    """Return the demand in one row, with its blank cells filled from `defaults`.
 
     A row that gives a rate or a concurrency takes the default for neither.
     """
-    blank = (name for name, cell in cells.items() if cell == "" or str(cell) == "nan")
-    stated = {name: cells[name] for name in cells.keys() - blank}
+    stated = dict(row.stated)
+    for name, (usual, advice) in _NOT_SIZED.items():
+        if name in stated and canonical(stated.pop(name)) not in usual:
+            raise InputError(f"{row.place}: {name}: {advice}")
     has_load = "rate" in stated or "concurrency" in stated
     taken = {k: v for k, v in defaults.items() if not (has_load and k in ("rate", "concurrency"))}
-    return Demand.parse(taken | stated, table.place_of(row))
+    return Demand.parse(taken | stated, row.place)

@@ -1,0 +1,165 @@
+"""Turns a service's `dataset` into the requests that its AIPerf sends, in their order.
+
+Each turn of a conversation is one request, which holds the history that the file records. So no
+request waits for another's reply, and a concurrency or a rate means what it does without a dataset.
+"""
+
+import json
+import random
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count, islice
+
+from cotenant.benchmark.deploy.aiperf_config import Config
+from cotenant.benchmark.plan.run_plan import RunPlan
+from cotenant.benchmark.plan.serving import request_tokens
+from cotenant.benchmark.plan.shares import most_concurrency
+from cotenant.config.datasets import MOST_DEVIATIONS, Dataset
+from cotenant.config.prompt_files import (
+    MAX_DATASET_BYTES,
+    MESSAGE_TOKENS,
+    DatasetFile,
+    Request,
+    messages_of,
+    read_requests,
+    within,
+)
+from cotenant.config.traces import MIN_OUTPUT_TOKENS
+
+# A file of the load pod whose name starts like this is never fetched from there.
+PRIVATE_PREFIX = "private-"
+_REQUESTS_FILE = f"{PRIVATE_PREFIX}requests.jsonl"
+# The pod program `own_dataset.py` reads this.
+_SETTINGS_FILE = f"{PRIVATE_PREFIX}dataset.json"
+
+_Marked = tuple[Request, str]
+
+
+def drawn_dataset(
+    plan: RunPlan, dataset: Dataset, entries: int, seed: int
+) -> tuple[Config, dict[str, str]]:
+    """Return AIPerf's dataset and files for requests whose lengths follow a distribution."""
+    params, draws, prefix = plan.params, random.Random(seed), dataset.prefix_tokens
+    lines = []
+    for _ in range(entries):
+        line: Config = {"hash_ids": [0]} if prefix else {}
+        line["input_length"] = _drawn(draws, params.input_tokens, dataset.input_stddev, prefix + 1)
+        if plan.workload.kind == "chat":
+            tokens = _drawn(draws, params.output_tokens, dataset.output_stddev, MIN_OUTPUT_TOKENS)
+            line |= _reply_of(plan, tokens)
+        lines.append(line)
+    config, files = _as_dataset("mooncake_trace", lines, {})
+    # AIPerf makes one block of text for each hash id, and fresh text for the rest of a prompt.
+    return config | ({"block_size": prefix} if prefix else {}), files
+
+
+def file_dataset(
+    plan: RunPlan, dataset: Dataset, content: bytes, entries: int, seed: int
+) -> tuple[Config, dict[str, str]]:
+    """Return AIPerf's dataset and files for up to `entries` requests from a file of prompts."""
+    params, is_chat = plan.params, plan.workload.kind == "chat"
+    whole = read_requests(
+        DatasetFile(dataset.file, content), params.output_tokens if is_chat else None
+    )
+    is_cached = any(each.serving and each.serving.prefix_caching for each in plan.tenants)
+    passes = _in_passes(within(whole, dataset.max_tokens), random.Random(seed), is_cached)
+    if is_chat:
+        # A closed loop has up to twice its concurrency in hand, and sends those in order.
+        ordered = _interleaved(passes, 2 * max(most_concurrency(params)) - 1, random.Random(seed))
+        lines = (_chat_line(plan, *each) for each in ordered)
+    else:
+        lines = _embedding_lines((request for [(request, _)] in passes), params.inputs or 1)
+    settings = {
+        "file": dataset.file,
+        "most_tokens": _most_tokens(plan, dataset),
+        "message_tokens": MESSAGE_TOKENS,
+    }
+    form = "mooncake_trace" if is_chat else "single_turn"
+    return _as_dataset(form, islice(lines, entries), settings)
+
+
+def _drawn(draws: random.Random, mean: int, stddev: int, least: int) -> int:
+    """Draw a length from a gamma distribution that starts at `least` and has a cut tail."""
+    if not stddev:
+        return mean
+    shape, scale = ((mean - least) / stddev) ** 2, stddev**2 / (mean - least)
+    return min(least + round(draws.gammavariate(shape, scale)), mean + MOST_DEVIATIONS * stddev)
+
+
+def _reply_of(plan: RunPlan, tokens: int) -> Config:
+    forced = {"extra": {"min_tokens": tokens}} if plan.suite.force_output_length else {}
+    return {"output_length": tokens, **forced}
+
+
+def _in_passes(
+    conversations: Sequence[list[Request]], draws: random.Random, marks_first: bool
+) -> Iterator[list[_Marked]]:
+    """Yield the conversations again and again, each time in a new order and with a new mark.
+
+    The mark keeps a prefix cache from knowing a conversation that has been sent before. The first
+    pass needs one only if the servers have such a cache, which an earlier batch may have filled.
+    """
+    first = draws.randrange(10**5)
+    for number in count():
+        mark = f"[{first + number}] " if number or marks_first else ""
+        for requests in draws.sample(conversations, len(conversations)):
+            yield [(request, mark) for request in requests]
+
+
+def _interleaved(
+    conversations: Iterator[list[_Marked]], at_once: int, draws: random.Random
+) -> Iterator[_Marked]:
+    """Yield a turn of each of `at_once` conversations in rotation, replacing those that end.
+
+    All but one of the first conversations are joined at a random turn. Otherwise the first point
+    would get only short histories.
+    """
+    going = deque([deque(next(conversations))])
+    for turns in islice(conversations, at_once - 1):
+        going.append(deque(turns[draws.randrange(len(turns)) :]))
+    while True:
+        remaining = going.popleft() or deque(next(conversations))
+        yield remaining.popleft()
+        going.append(remaining)
+
+
+def _chat_line(plan: RunPlan, request: Request, mark: str) -> Config:
+    messages = messages_of(request, plan.params.output_tokens, mark)
+    reply = _reply_of(plan, request.output_tokens)
+    return {"messages": messages, **reply, "places": [request.conversation.place]}
+
+
+def _embedding_lines(texts: Iterator[Request], inputs: int) -> Iterator[Config]:
+    while True:
+        group = [each.conversation for each in islice(texts, inputs)]
+        yield {
+            "texts": [each.turns[0].texts[0] for each in group],
+            "places": [each.place for each in group],
+        }
+
+
+def _most_tokens(plan: RunPlan, dataset: Dataset) -> int | None:
+    """Return the tokens of prompt and reply that the servers take, or None if we started none."""
+    if not any(each.serving for each in plan.tenants):
+        return None
+    fixed = plan.suite.context_tokens if plan.workload.kind == "chat" else None
+    spare = fixed - request_tokens(plan.params, plan.workload) if fixed else 0
+    return dataset.longest_tokens + spare
+
+
+def _as_dataset(
+    form: str, lines: Iterable[Config], settings: Config
+) -> tuple[Config, dict[str, str]]:
+    """Return AIPerf's dataset of the lines, as far as they fit the size limit, and its files.
+
+    If they do not all fit, they are reused in turn. That is more text than a prefix cache holds.
+    """
+    texts, asked, size = [], [], 0
+    for line in lines:
+        texts.append(json.dumps(line))
+        asked.append(line.get("output_length"))
+        if (size := size + len(texts[-1])) > MAX_DATASET_BYTES:
+            break
+    config = {"type": "file", "path": _REQUESTS_FILE, "format": form, "sampling": "sequential"}
+    told = settings | {"path": _REQUESTS_FILE, "asked_tokens": asked if all(asked) else []}
+    return config, {_REQUESTS_FILE: "\n".join(texts) + "\n", _SETTINGS_FILE: json.dumps(told)}
