@@ -35,7 +35,7 @@ _FOLDERS: dict[type[Template], str] = {
 }
 # A workload's file may leave these keys out. The values only let the rest of it be checked.
 _UNSTATED = {
-    "description": "",
+    "description": "Its kind and sizes come from its model's files.",
     "weights_mib": 1,
     "context_tokens": 1,
     "startup_limit_s": 5,
@@ -76,6 +76,10 @@ def _parsed(kind: type[Template], name: str, path: Path, content: bytes) -> tupl
         return kind.parse({"name": name, **data}, str(path)), digest
     given = {canonical(key) for key in data}
     unstated = {key: value for key, value in _UNSTATED.items() if key not in given}
+    if any(canonical(key) == "kind" and canonical(data[key]) == "batch" for key in data):
+        # A job has no model to read, and its schema has defaults for the rest.
+        data = ({"description": "A batch job."} if "description" in unstated else {}) | data
+        unstated = {}
     workload = Workload.parse({"name": name, **unstated, **data}, str(path))
     if unstated:
         written = workload.model_fields_set - unstated.keys()
@@ -107,13 +111,16 @@ class Catalogue:
         folders: Sequence[Path] | None = None,
         site_elsewhere: Callable[[str], dict[str, Any] | None] = lambda _: None,
         locate: Callable[[Site], Site] = lambda site: site,
+        reads_any_folder: bool = False,
     ) -> None:
         """Read templates from `folders`, or else from the bundled and the user's own folders.
 
         `site_elsewhere` returns the content of a site that has no file, if there is one. `locate`
         asks the cluster for a site's node and GPU UUIDs. Previews, which need no cluster, leave it
-        out.
+        out. `reads_any_folder` is for commands, whose user may read this machine's files anyway:
+        a model may then be in any folder, unless a real site limits what its pods see.
         """
+        self._reads_any_folder = reads_any_folder
         self._locate = locate
         self._located: dict[str, Site] = {}
         self._site_elsewhere = cache(site_elsewhere)
@@ -157,15 +164,15 @@ class Catalogue:
     ) -> Workload:
         """Return the workload that a workload's name, a hub id or a folder stands for.
 
-        `site` must allow the model, and without one no folder is read. `kind` takes the place of
-        the model's own.
+        `site` must allow the model. `kind` takes the place of the model's own.
         """
         name = self.model_name(model)
         if site:
             site.require_allowed(name)
         if not (named := parse_model_name(name)):
             return self._from_file(self.as_written(Workload, name), site, kind)
-        workload, version = self._models.named(named, site, kind)
+        any_folder = self._reads_any_folder and (site is None or site.is_example)
+        workload, version = self._models.named(named, site, kind, any_folder)
         if site:
             site.require_allowed(workload.name)  # The hub may have moved it to another owner.
         self._model_versions[workload.name] = version

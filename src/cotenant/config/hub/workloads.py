@@ -1,7 +1,6 @@
 """Completes a workload from its model's files. Whatever the workload states itself is kept."""
 
 import logging
-import math
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -13,7 +12,7 @@ from cotenant.config.hub.folder import FolderAbsentError, lies_within, read_fold
 from cotenant.config.hub.kinds import context_tokens, detect_kind, needs_own_code
 from cotenant.config.hub.kv_cache import kv_cache
 from cotenant.config.hub.names import ModelName, parse_model_name
-from cotenant.config.hub.weights import quantisation, weights_mib
+from cotenant.config.hub.weights import q8_0_mib, weights_mib
 from cotenant.config.services import Kind
 from cotenant.config.site import Site
 from cotenant.config.templates import Workload
@@ -33,8 +32,6 @@ _HOW_TO_FIND = {
 _CHAT_TOKENS = {"cpu": (16, 16), "gpu": (1024, 256)}
 _TEXT_TOKENS = {"cpu": 64, "gpu": 256}
 _FEWEST_OUTPUT_TOKENS = 4
-# llama.cpp's Q8_0 takes 8.5 bits a weight.
-_Q8_0_PART = 8.5 / 16
 # A server gets this long, and the time to download and load its weights at this slow rate.
 _LEAST_STARTUP_S, _MOST_STARTUP_S, _LOADED_MIB_PER_S = 180, 3600, 5
 
@@ -45,20 +42,29 @@ class ModelReader:
     def __init__(self) -> None:
         self._facts: dict[ModelName, ModelFacts] = {}
 
-    def named(self, name: ModelName, site: Site | None, kind: Kind | None) -> tuple[Workload, str]:
-        """Return the workload of a hub id or folder that a trigger has named, with its version."""
-        roots = _folder_roots(name.location, site) if name.is_folder else None
-        facts = self._read(name, site, roots, {})
-        stated = {"name": str(ModelName(facts.location, name.revision)), "model": facts.location}
-        return _completed(stated | ({"kind": kind} if kind else {}), facts, site), facts.version
+    def named(
+        self, name: ModelName, site: Site | None, kind: Kind | None, any_folder: bool
+    ) -> tuple[Workload, str]:
+        """Return the workload of a hub id or folder that a trigger has named, with its version.
+
+        With `any_folder`, a folder that the site's pods do not see is mounted for them.
+        """
+        path = name.location
+        stated: dict[str, Any] = {"kind": kind} if kind else {}
+        roots = _folder_roots(path, site) if name.is_folder and not any_folder else None
+        if name.is_folder and any_folder and site and not lies_within(path, site.host_paths):
+            stated["volumes"] = [{"path": path, "host_path": path}]
+        facts = self._read(name, site, roots, stated)
+        stated |= {"name": str(ModelName(facts.location, name.revision)), "model": facts.location}
+        return _completed(stated, facts, site), facts.version
 
     def completed(
         self, stated: Mapping[str, Any], site: Site | None
     ) -> tuple[Workload, str | None]:
         """Return the workload of a file that leaves keys out, with its model's version if read."""
-        if stated.keys() >= set(_FROM_FILES) or stated.get("kind") == "batch":
+        if stated.keys() >= set(_FROM_FILES):
             return _completed(stated, None, site), None
-        # A file's author may name any folder, and a hub id from before they all had two parts.
+        # A file's author may name any folder, and an old hub id of one part, such as gpt2.
         named = parse_model_name(stated["model"]) or ModelName(stated["model"])
         name = ModelName(named.location, stated.get("revision") or named.revision)
         facts = self._read(name, site, None, stated)
@@ -82,7 +88,7 @@ class ModelReader:
                 facts = read_hub_model(name, bool(site and site.hub.offline))
                 self._facts[name] = self._facts[ModelName(facts.location, name.revision)] = facts
         except FolderAbsentError as error:
-            if site is None or site.is_embedded:
+            if site is None or site.is_embedded or site.is_example:
                 raise
             raise InputError(
                 f"{error}. If it is only on the node, mount it here at the same path too, or "
@@ -120,14 +126,12 @@ def _completed(stated: Mapping[str, Any], facts: ModelFacts | None, site: Site |
     values = (_from_files(stated, facts, site) if facts else {}) | dict(stated)
     if facts and not facts.location.startswith("/"):
         values["revision"] = facts.version
-    if absent := [key for key in ("weights_mib", "context_tokens") if key not in values]:
-        raise InputError(f"the workload {stated['name']}: it needs {listed(absent)}")
     device_kind = site.device.kind if site else "cpu"
     context, is_chat = values["context_tokens"], values["kind"] == "chat"
     prompt, reply = _CHAT_TOKENS[device_kind] if is_chat else (_TEXT_TOKENS[device_kind], 0)
     startup_s = _LEAST_STARTUP_S + values["weights_mib"] // _LOADED_MIB_PER_S
     defaults = {
-        "description": f"{values.get('model', values['name'])}, of the kind {values['kind']}.",
+        "description": f"{values['model']}, of the kind {values['kind']}.",
         "startup_limit_s": min(_MOST_STARTUP_S, startup_s),
         # The rest of a short context is left for the chat template, or a reranker's query.
         "input_tokens": max(1, min(prompt, context // (4 if is_chat else 2))),
@@ -139,13 +143,11 @@ def _completed(stated: Mapping[str, Any], facts: ModelFacts | None, site: Site |
 def _from_files(stated: Mapping[str, Any], facts: ModelFacts, site: Site | None) -> dict[str, Any]:
     """Return the kind and sizes by the model's files, or raise an error that says what to state."""
     _require_servable(stated, facts)
+    if stated.get("kind") == "batch":
+        raise InputError(f"kind: {facts.location} is a model; a batch job needs a workload file")
     if not (kind := stated.get("kind") or detect_kind(facts)):
         what = listed(list(filter(None, [facts.architecture, facts.pipeline_tag]))) or "nothing"
         raise _needs(stated, ["kind"], f"its files do not tell its kind (they name {what:.200})")
-    if kind == "batch":
-        raise InputError(
-            f"kind: {facts.location} is a model, and a batch job needs a workload file"
-        )
     kv = kv_cache(facts, kind)
     sizes = {"weights_mib": weights_mib(facts, kind), "context_tokens": context_tokens(facts, kind)}
     found: dict[str, Any] = {key: size for key, size in sizes.items() if size} | {"kind": kind}
@@ -158,8 +160,8 @@ def _from_files(stated: Mapping[str, Any], facts: ModelFacts, site: Site | None)
         )
     scalable = ("weights_mib", "kv_bytes_per_token", "kv_bytes_per_request")
     found["derived"] = [key for key in scalable if found.get(key) and key not in stated]
-    if "weights_mib" in found["derived"] and kind == "chat" and not quantisation(facts):
-        found["gguf_weights_mib"] = math.ceil(found["weights_mib"] * _Q8_0_PART)
+    if "weights_mib" in found["derived"] and kind == "chat":
+        found["gguf_weights_mib"] = q8_0_mib(facts)
     is_on_gpu = site is not None and site.device.kind == "gpu"
     if kind == "chat" and is_on_gpu and not facts.has_chat_template and not stated.get("args"):
         _warn_of_no_chat_template(facts.location)
