@@ -113,7 +113,7 @@ class PrivateValues:
         }:
             written: dict[str, str] = {}
             with suppress(CotenantError):
-                written = private_values(self._catalogue().get(KINDS[kind], name))
+                written = private_values(self._catalogue().as_written(KINDS[kind], name))
             start = f"{PLACEHOLDER_START}{kind}/{name}/"
             frozen = {
                 placeholder: each

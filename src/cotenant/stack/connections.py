@@ -25,7 +25,7 @@ def catalogue_with_connections(locate: Callable[[Site], Site] = lambda site: sit
         extra = connection_extra(f"{SITE_CONN_PREFIX}{name}")
         return None if extra is None else site_in_connection(name, extra)
 
-    return Catalogue(site_elsewhere=site_elsewhere, locate=locate)
+    return Catalogue(site_elsewhere=site_elsewhere, locate=locate, reads_any_folder=True)
 
 
 def connection_extra(conn_id: str) -> dict[str, Any] | None:
