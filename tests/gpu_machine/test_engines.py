@@ -22,10 +22,11 @@ from cotenant.kube.pod_status import container_state
 from cotenant.kube.pods import AttemptId
 from cotenant.stack.clusters import grant_access
 from cotenant.stack.embedded_site import runs_kubeconfig, write_embedded_site
-from cotenant.stack.gpus.engines import engine_builds, obtain_engine_and_models
+from cotenant.stack.gpus.engines import engine_builds
 from cotenant.stack.gpus.site import DEMO_MODES, DEMO_PARAMS, set_up_gpus
 from cotenant.stack.lifecycle import local_cluster, local_node
 from cotenant.stack.pod_software import obtain_pod_software
+from cotenant.stack.run_software import obtain_engine_and_models
 from cotenant.stack.site_setup.site_doctor import diagnose_site
 from tests.gpu.machine import GpuMachine
 from tests.support.load_agent import aiperf_configs

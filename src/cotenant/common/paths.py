@@ -1,5 +1,6 @@
 """The folders that cotenant uses, and the name of its command."""
 
+import hashlib
 import os
 from pathlib import Path
 
@@ -28,6 +29,11 @@ def resolve_folder(setting: str, value: str) -> Path:
 def cache_dir() -> Path:
     """Return the folder of downloads, which is the same whatever COTENANT_HOME is."""
     return platformdirs.user_cache_path("cotenant").resolve()
+
+
+def folder_for(name: str, recipe: str) -> Path:
+    """Return the cache's folder for the content that `recipe` identifies. It need not exist."""
+    return cache_dir() / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:10]}"
 
 
 def command_name() -> str:

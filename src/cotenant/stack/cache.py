@@ -6,7 +6,6 @@ are unpacked without root.
 
 import asyncio
 import contextlib
-import hashlib
 import platform
 import shutil
 import tempfile
@@ -17,10 +16,11 @@ from pathlib import Path
 from filelock import FileLock
 
 from cotenant.common.errors import CotenantError, InputError, NoRoomError, full_disk_in
-from cotenant.common.paths import cache_dir
+from cotenant.common.paths import cache_dir, folder_for
 from cotenant.stack.processes import run_checked
 from cotenant.stack.progress import step
 
+PYTHON_PACKAGE = "python=3.12.11"
 # The host's hooks would clean its package cache and rebuild its indexes.
 _APT_SETTINGS = """\
 #clear APT::Update::Pre-Invoke;
@@ -33,11 +33,6 @@ _WITH_DEPENDENCIES = (
     *("install", "--download-only", "--reinstall", "--no-install-recommends", "--yes"),
     *("-o", "Debug::NoLocking=true"),
 )
-
-
-def folder_for(name: str, recipe: str) -> Path:
-    """Return the path at which `cached_folder` builds this name and recipe, without building."""
-    return cache_dir() / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:10]}"
 
 
 def cached_folder(name: str, recipe: str, what: str, build: Callable[[Path], None]) -> Path:
@@ -96,10 +91,16 @@ def conda_prefix(name: str, packages: Sequence[str]) -> Path:
     return folder_for(name, " ".join(packages))
 
 
-def conda_environment(name: str, packages: Sequence[str], cuda: str | None = None) -> Path:
+def conda_environment(
+    name: str,
+    packages: Sequence[str],
+    cuda: str | None = None,
+    finish: Callable[[Path], None] | None = None,
+) -> Path:
     """Install `packages` from conda-forge on first use, and return the environment's folder.
 
-    `cuda` is the CUDA version of the driver, which the packages for a GPU depend on.
+    `cuda` is the CUDA version of the driver, which the packages for a GPU depend on. `finish` is
+    called with the folder as the last step of the installation.
     """
 
     def build(prefix: Path) -> None:
@@ -107,6 +108,8 @@ def conda_environment(name: str, packages: Sequence[str], cuda: str | None = Non
             asyncio.run(_install(packages, prefix, cuda))
         except Exception as error:  # rattler's errors share no base class.
             raise CotenantError(f"Could not install {name} from conda-forge: {error}") from error
+        if finish:
+            finish(prefix)
 
     return cached_folder(name, " ".join(packages), f"Installing {name} from conda-forge", build)
 

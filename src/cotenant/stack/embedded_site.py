@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import yaml
 
+from cotenant.benchmark.plan.model_copies import is_llamacpp
 from cotenant.common.files import write_whole
 from cotenant.common.paths import cache_dir, home_dir
 from cotenant.config.catalogue import Catalogue
@@ -15,9 +16,9 @@ from cotenant.config.site import EMBEDDED_SITE, ModelFiles, RuntimeOverride, Sit
 from cotenant.config.templates import Capability, Engine, Volume
 from cotenant.stack.node import LocalNode
 from cotenant.stack.pod_software import MODEL_FILE, PodSoftware
+from cotenant.stack.pytorch import ENGINE_ENVIRONMENTS
 
 KUBERNETES_CONN_ID = "cotenant_embedded"
-_LLAMACPP_IMAGES = "ghcr.io/ggml-org/llama.cpp:"
 _HEADER = "# Written anew by each `cotenant up`. To change it, copy it under another name.\n"
 _MAX_DEVICE_CORES = 4
 _MAX_DEVICE_MEMORY_MIB = 4096
@@ -88,16 +89,17 @@ def llamacpp_engines() -> list[str]:
     The node pulls no image, but its own build of llama.cpp can stand in for each of them.
     """
     engines = Catalogue().readable(Engine)
-    return [
-        "llamacpp",
-        *(each.name for each in engines if each.runtime.image.startswith(_LLAMACPP_IMAGES)),
-    ]
+    return ["llamacpp", *(each.name for each in engines if is_llamacpp(each))]
 
 
 def write_embedded_site(node: LocalNode, software: PodSoftware) -> Site:
     """Write and return the node's site, with the programs and the model in `software`."""
     python = RuntimeOverride(image=node.image, program=str(software.python))
     server = RuntimeOverride(image=node.image, program=str(software.llama_server))
+    on_first_use = {
+        engine: RuntimeOverride(image=node.image, program=str(environment.python))
+        for engine, environment in ENGINE_ENVIRONMENTS.items()
+    }
     files = ModelFiles(
         revision=software.workload.revision,
         model=str(software.model_folder / MODEL_FILE),
@@ -106,6 +108,7 @@ def write_embedded_site(node: LocalNode, software: PodSoftware) -> Site:
     site = embedded_site(node).model_copy(
         update={
             "runtimes": dict.fromkeys(llamacpp_engines(), server)
+            | on_first_use
             | {"aiperf": python, "collector": python},
             "models": {software.workload.model: files},
         }

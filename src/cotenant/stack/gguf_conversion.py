@@ -1,6 +1,7 @@
-"""Convert a small Llama-architecture model from Hugging Face's format to a Q8_0 GGUF file.
+"""Convert the default model, and no other, from Hugging Face's format to a Q8_0 GGUF file.
 
-llama.cpp's own converter needs PyTorch, which would be most of the download.
+Every other model goes through llama.cpp's own converter, in `gguf_converter`. That needs PyTorch,
+which this module keeps out of the first start.
 """
 
 import json

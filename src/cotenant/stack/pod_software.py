@@ -15,32 +15,29 @@ import uv
 
 from cotenant.benchmark.plan.settings import DEFAULT_MODEL
 from cotenant.common.errors import CotenantError
-from cotenant.common.paths import bundled_dir, cache_dir
+from cotenant.common.paths import bundled_dir
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.probe_templates import Probe
 from cotenant.config.templates import Workload
 from cotenant.stack.cache import (
+    PYTHON_PACKAGE,
     cached_folder,
     can_unpack_package,
     conda_environment,
     distribution,
-    folder_for,
     unpack_packages,
 )
+from cotenant.stack.model_files import download
 from cotenant.stack.node.layout import SYSTEM_PATH
 from cotenant.stack.processes import run_checked
 
 MODEL_FILE = "model.gguf"
-PYTHON_PACKAGE = "python=3.12.11"
 _TOKENIZER_FILES = [
     "config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
 ]
-# These are the files that an engine reads. A repository often holds the weights in other formats
-# too.
-_SERVING_FILES = ["*.safetensors", "*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt"]
 _LAUNCHERS = "launchers"
 
 
@@ -59,7 +56,7 @@ def obtain_pod_software() -> PodSoftware:
     """Return llama.cpp, AIPerf and the default model, installing each on first use."""
     llama_cpp = conda_environment("llama.cpp", ["llama.cpp 9222.* cpu*"])
     workload = Catalogue([bundled_dir() / "include" / "templates"]).get(Workload, DEFAULT_MODEL)
-    python, model_folder = _aiperf_python(), _model_folder(workload)
+    python, model_folder = aiperf_python(), _model_folder(workload)
     return PodSoftware(llama_cpp / "bin" / "llama-server", python, workload, model_folder)
 
 
@@ -72,26 +69,7 @@ def install_pins(python: Path, pins: Path, folder: Path) -> None:
     run_checked([*install, "--python", folder / "bin" / "python3", "-r", pins], cwd=folder)
 
 
-def weights_folder(model: str, revision: str | None) -> Path:
-    """Return the cache folder in which `obtain_weights` keeps a Hugging Face model."""
-    return folder_for("weights", f"{model}@{revision}")
-
-
-def obtain_weights(model: str, revision: str | None) -> Path:
-    """Download a Hugging Face model's weights and config on first use, and return their folder."""
-
-    def build(folder: Path) -> None:
-        source = _download(model, revision, _SERVING_FILES)
-        if not any(source.glob("*.safetensors")):
-            raise CotenantError(f"{model} has no weights in the safetensors format")
-        for file in source.iterdir():
-            if file.is_file():
-                (folder / file.name).symlink_to(file.resolve())
-
-    return cached_folder("weights", f"{model}@{revision}", f"Downloading {model}", build)
-
-
-def _aiperf_python() -> Path:
+def aiperf_python() -> Path:
     """Return the Python of AIPerf's environment, installing it on first use.
 
     AIPerf has an environment of its own, because it holds back packages that Airflow needs.
@@ -104,14 +82,14 @@ def _aiperf_python() -> Path:
 
 
 def _model_folder(workload: Workload) -> Path:
-    """Return a folder with the model as GGUF and its tokenizer, converting it on first use."""
+    """Return the default model's folder, with its GGUF file and tokenizer, made on first use."""
 
     def build(folder: Path) -> None:
         # Imported here, since it loads NumPy and the DAG parser loads this module.
         from cotenant.stack.gguf_conversion import convert_to_gguf
 
         files = [*_TOKENIZER_FILES, "model.safetensors"]
-        source = _download(workload.model, workload.revision, files)
+        source = download(workload.model, workload.revision, files)
         for name in _TOKENIZER_FILES:
             shutil.copyfile(source / name, folder / name)
         convert_to_gguf(source, folder / MODEL_FILE)
@@ -120,30 +98,6 @@ def _model_folder(workload: Workload) -> Path:
     return cached_folder(
         workload.name, recipe, f"Downloading and converting {workload.model}", build
     )
-
-
-def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
-    """Download a model's files that match `patterns` from the hub, and return their folder."""
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    # Imported here, since it reads those variables as it loads.
-    from huggingface_hub import snapshot_download
-
-    # The hub's client never returns to the part of a file that a killed download has left.
-    repository = cache_dir() / "hub" / f"models--{model.replace('/', '--')}"
-    for part in repository.glob("blobs/*.incomplete"):
-        part.unlink()
-    try:
-        folder = snapshot_download(
-            model,
-            revision=revision,
-            allow_patterns=patterns,
-            ignore_patterns=["*/*"],
-            cache_dir=cache_dir() / "hub",
-        )
-    except Exception as error:  # The hub's errors and its HTTP client's share no base class.
-        raise CotenantError(f"Could not download {model}: {error}") from error
-    return Path(folder)
 
 
 def obtain_probe_tools(probe: Probe) -> str:

@@ -12,17 +12,18 @@ from cotenant.benchmark.plan.build import plan_run
 from cotenant.benchmark.plan.settings import DEFAULT_MODEL
 from cotenant.cli import running
 from cotenant.common.errors import InputError
-from cotenant.common.paths import home_dir
+from cotenant.common.paths import cache_dir, home_dir
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.site import Site
 from cotenant.config.templates import Workload
-from cotenant.stack import lifecycle
-from cotenant.stack.embedded_site import write_embedded_site
+from cotenant.stack import lifecycle, run_software
+from cotenant.stack.embedded_site import write_embedded_site, write_site
 from cotenant.stack.gpus import engines, survey
 from cotenant.stack.gpus.site import set_up_gpus, why_not_on_gpu
 from cotenant.stack.gpus.survey import survey_gpus
 from cotenant.stack.node.gpu_runc import add_gpus
-from cotenant.stack.pod_software import PodSoftware, weights_folder
+from cotenant.stack.pod_software import PodSoftware
+from cotenant.stack.pytorch import Environment
 from cotenant.stack.site_setup.local_doctor import diagnose_gpus
 from cotenant.study.plan.build import plan_study
 from tests.gpu import hardware
@@ -309,7 +310,8 @@ def test_the_old_builds_launcher_drops_only_the_flags_that_it_lacks(machine, mon
 def fetched(monkeypatch):
     things = []
     monkeypatch.setattr(engines.EngineBuild, "install", lambda build: things.append(build.engine))
-    monkeypatch.setattr(engines, "obtain_weights", lambda model, _: things.append(model))
+    monkeypatch.setattr(run_software, "obtain_model", lambda copy: things.append(copy.source))
+    monkeypatch.setattr(Environment, "install", lambda each: things.append(each.name))
     return things
 
 
@@ -317,10 +319,58 @@ def test_vllm_and_the_models_own_weights_are_fetched_on_first_use(machine, fetch
     up()
     plan = plan_run(Catalogue(), "exclusive", {"model": DEFAULT_MODEL, "engine": "vllm"})
     assert fetched == []
-    engines.obtain_engine_and_models(plan)
-    assert fetched == ["vllm", plan.workload.model]
-    folder = weights_folder(plan.workload.model, plan.workload.revision)
-    assert plan.tenants[0].command[1:3] == ["serve", str(folder)]
+    run_software.obtain_engine_and_models(plan)
+    assert fetched == [plan.workload.model, "vllm"]
+    # Site files name this folder, and caches hold it, so its name must not change.
+    assert plan.tenants[0].command[1:3] == ["serve", str(cache_dir() / "weights-2ca2f9e9fd")]
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_llamacpp_gets_a_converted_copy_on_a_gpu(machine, fetched, is_listed):
+    up()
+    vllm = plan_run(Catalogue(), "exclusive", {"model": "qwen3-4b"})
+    if is_listed:
+        entry = vllm.files.model_copy(update={"revision": vllm.workload.revision})
+        write_site(vllm.site.model_copy(update={"models": {vllm.workload.model: entry}}))
+    plan = plan_run(Catalogue(), "exclusive", {"model": "qwen3-4b", "engine": "llamacpp"})
+    run_software.obtain_engine_and_models(plan)
+    assert fetched == ["Qwen/Qwen3-4B", "llamacpp"]
+    assert Path(plan.tenants[0].command[2]) == Path(plan.files.tokenizer) / "model.gguf"
+    assert Path(plan.files.tokenizer).parent == cache_dir()
+
+
+@pytest.fixture
+def whisper(own_templates):
+    sizes = {"weights_mib": 72, "context_tokens": 448, "startup_limit_s": 60}
+    lengths = {"input_tokens": 16, "output_tokens": 16}
+    workload = {"description": "", "model": "openai/whisper-tiny", "kind": "transcription"}
+    own_templates("workloads/whisper.yaml", json.dumps(workload | sizes | lengths))
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        (DEFAULT_MODEL, []),
+        ("tiny-training", ["pytorch"]),
+        ("whisper", ["openai/whisper-tiny", "transformers"]),
+    ],
+)
+def test_pytorch_is_installed_only_for_a_tenant_that_needs_it(
+    machine, fetched, whisper, model, expected
+):
+    up(find_gpus=False)
+    plan = plan_run(Catalogue(), "cpu_shared", {"services": [{"model": model}]})
+    run_software.obtain_engine_and_models(plan)
+    assert fetched == expected
+
+
+@pytest.mark.parametrize(
+    ("service", "reason"), [({"audio_s": 31}, "first 30 s"), ({"share": 0.1}, "for PyTorch")]
+)
+def test_what_transformers_cannot_transcribe_is_refused(machine, whisper, service, reason):
+    up(find_gpus=False)
+    with pytest.raises(InputError, match=reason):
+        plan_run(Catalogue(), "cpu_quota", {"services": [{"model": "whisper", **service}]})
 
 
 @pytest.mark.parametrize(
@@ -328,12 +378,11 @@ def test_vllm_and_the_models_own_weights_are_fetched_on_first_use(machine, fetch
     [
         ({"engine": "vllm"}, "release 580.*570"),
         ({"engine": "sglang"}, "not sglang"),
-        ({"engine": "llamacpp", "model": "qwen3-4b"}, "needs a GGUF file"),
     ],
 )
 def test_what_cannot_run_here_is_refused_before_any_download(machine, fetched, params, reason):
     machine.set(0, driver_version="570.86.15")
     up()
     with pytest.raises(InputError, match=reason):
-        engines.obtain_engine_and_models(plan_run(Catalogue(), "exclusive", params))
+        run_software.obtain_engine_and_models(plan_run(Catalogue(), "exclusive", params))
     assert fetched == []

@@ -10,8 +10,9 @@ from typing import Any, get_args
 
 from pydantic import Field
 
+from cotenant.benchmark.plan.model_copies import ModelCopy, copy_for
 from cotenant.benchmark.plan.rate_search import MAX_SEARCH_RATES
-from cotenant.benchmark.plan.serving import Serving, is_gguf
+from cotenant.benchmark.plan.serving import Serving, is_gguf, prefix_caching
 from cotenant.benchmark.plan.shares import Grant, scaled_concurrency, split_concurrency
 from cotenant.common.errors import InputError
 from cotenant.common.validation import Model
@@ -330,10 +331,26 @@ class RunPlan(Model):
 
     @property
     def files(self) -> ModelFiles:
-        """The model and tokenizer to load: the site's local copy, or else the workload's own.
+        """The model and tokenizer to load: a copy on the node, or else the workload's own."""
+        workload, cached = self.workload, self.cached_model
+        if copy := cached.files if cached else self._site_copy:
+            return copy.model_copy(update={"tokenizer": workload.tokenizer or copy.tokenizer})
+        return ModelFiles(model=workload.model, tokenizer=workload.tokenizer or workload.model)
 
-        The copy must have the right revision, and a format that the engine reads.
-        """
+    @property
+    def cached_model(self) -> ModelCopy | None:
+        """The copy of the model that cotenant must make for the embedded node, if there is one."""
+        workload, listed = self.workload, self._site_copy
+        # A site may list the very folder into which cotenant downloads the model.
+        download = ModelCopy(source=workload.model, version=workload.revision).files.model
+        if not self.site.is_embedded or (listed and listed.model != download):
+            return None
+        digest = self.fingerprints.get(f"models/{workload.model}")
+        return copy_for(workload, self.engine, self.site, digest)
+
+    @property
+    def _site_copy(self) -> ModelFiles | None:
+        """The site's own copy, if it has the right revision and a format that the engine reads."""
         workload = self.workload
         copy = self.site.models.get(workload.model)
         if copy and is_gguf(copy.model) and not self.engine.reads_gguf:
@@ -341,9 +358,15 @@ class RunPlan(Model):
             copy = (
                 copy.model_copy(update={"model": folder, "tokenizer": folder}) if folder else None
             )
-        if copy and copy.revision == workload.revision:
-            return copy.model_copy(update={"tokenizer": workload.tokenizer or copy.tokenizer})
-        return ModelFiles(model=workload.model, tokenizer=workload.tokenizer or workload.model)
+        return copy if copy and copy.revision == workload.revision else None
+
+    @property
+    def request_fields(self) -> dict[str, Any]:
+        """The engine's fields for each request's body, less one that would bypass its cache."""
+        caches = prefix_caching(self.engine, self.suite, self.params)
+        return {
+            k: v for k, v in self.engine.request.items() if not (caches and k == "cache_prompt")
+        }
 
     @property
     def usable_cores(self) -> float | None:

@@ -40,8 +40,8 @@ from cotenant.power.record.recorder import PowerAttempt, PowerJob
 from cotenant.power.record.steps import preflight
 from cotenant.power.store.recordings import earlier_power_run
 from cotenant.stack.embedded_site import KUBERNETES_CONN_ID
-from cotenant.stack.gpus.engines import obtain_engine_and_models
 from cotenant.stack.pod_software import stress_ng
+from cotenant.stack.run_software import obtain_engine_and_models
 
 logger = logging.getLogger(__name__)
 # The sections of the form. The other fields stay on top, always in view.

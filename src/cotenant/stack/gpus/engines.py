@@ -1,4 +1,4 @@
-"""The engines that serve on this machine's GPUs. Engines and models are fetched on first use.
+"""The engines that serve on this machine's GPUs. Each is installed on first use.
 
 A site names a launcher script as the engine's program. The script's path is known before anything
 is installed, so `up` downloads nothing for a GPU.
@@ -8,18 +8,17 @@ import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.common.errors import InputError
-from cotenant.common.paths import bundled_dir, command_name
+from cotenant.common.paths import bundled_dir, folder_for
 from cotenant.config.devices import Gpu
-from cotenant.config.site import EMBEDDED_GPU_SITE
 from cotenant.kube.agents import WORK_DIR
-from cotenant.stack.cache import cached_folder, conda_environment, conda_prefix, folder_for
-from cotenant.stack.embedded_site import KUBERNETES_CONN_ID, llamacpp_engines
-from cotenant.stack.gpus.survey import Survey, capability, label, survey_gpus
+from cotenant.stack.cache import PYTHON_PACKAGE, cached_folder, conda_environment, conda_prefix
+from cotenant.stack.embedded_site import llamacpp_engines
+from cotenant.stack.gpus.survey import Survey, capability, label
 from cotenant.stack.node.gpu_offer import POD_LIBRARIES
-from cotenant.stack.pod_software import PYTHON_PACKAGE, install_pins, obtain_weights, weights_folder
+from cotenant.stack.pod_software import install_pins
 
 LLAMACPP, VLLM = "llamacpp", "vllm"
 
@@ -188,42 +187,8 @@ exec {shlex.quote(str(vllm_programs / "vllm"))} "$@"
     return EngineBuild(VLLM, "vLLM for CUDA 13", 580, capabilities, script, install)
 
 
-def obtain_engine_and_models(plan: RunPlan) -> None:
-    """Install the engine and download the models that a run on this machine's GPUs needs.
+def obtain_engine_and_models(plan: "Any") -> None:
+    """Forward to `run_software`, until the callers import it from there."""
+    from cotenant.stack import run_software
 
-    On a user's cluster this does nothing, since pods fetch their own there.
-    """
-    if not plan.on_gpu or plan.site.kubernetes_conn_id != KUBERNETES_CONN_ID:
-        return
-    if plan.engine.name not in plan.site.runtimes:
-        survey, engine = survey_gpus(), plan.engine.name
-        reason = why_no_engine(survey, engine) if survey.gpus else None
-        unlisted = f"the site {plan.site.name} has no {engine} under `runtimes`."
-        raise InputError(f"engine: {reason or unlisted}")
-    for each in plan.by_workload:
-        _check_files(each)
-    for build in engine_builds():
-        if str(build.program) == plan.engine_runtime.program:
-            build.install()
-    for each in plan.by_workload:
-        model = each.workload.model, each.workload.revision
-        if each.files.model == str(weights_folder(*model)):
-            obtain_weights(*model)
-
-
-def _check_files(plan: RunPlan) -> None:
-    """Refuse a model that the node's pods could not load, before anything is downloaded."""
-    name, files = plan.workload.name, plan.files
-    for location in (files.model, files.tokenizer):
-        if not location.startswith("/"):
-            raise InputError(
-                f"model: the embedded node's pods reach no hub, and the site {plan.site.name} has "
-                f"no copy of {location}. `{command_name()} up` adds each workload's model to "
-                f"{EMBEDDED_GPU_SITE}, in one revision; a tokenizer of its own must be a folder."
-            )
-    is_download = files.model == str(weights_folder(plan.workload.model, plan.workload.revision))
-    if is_download and plan.engine.name in llamacpp_engines():
-        raise InputError(
-            f"engine: llama.cpp needs a GGUF file, and {name} has none. Use engine=vllm, or "
-            "give the workload the path of such a file."
-        )
+    run_software.obtain_engine_and_models(plan)

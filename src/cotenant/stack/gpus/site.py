@@ -11,15 +11,14 @@ from cotenant.benchmark.plan.settings import DEFAULT_MODEL, DEFAULT_SUITE
 from cotenant.common.errors import InputError
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.devices import device_entry
-from cotenant.config.site import EMBEDDED_GPU_SITE, EMBEDDED_SITE, ModelFiles, RuntimeOverride, Site
-from cotenant.config.templates import Engine, Workload
+from cotenant.config.site import EMBEDDED_GPU_SITE, EMBEDDED_SITE, RuntimeOverride, Site
+from cotenant.config.templates import Engine
 from cotenant.stack.embedded_site import llamacpp_engines, remove_site, write_site
 from cotenant.stack.gpus.engines import LLAMACPP, VLLM, choose_build, why_no_engine
 from cotenant.stack.gpus.survey import Survey, label, survey_gpus
 from cotenant.stack.node import LocalNode
 from cotenant.stack.node.gpu_offer import POD_LIBRARIES, POD_PROGRAMS, RUNTIME_CLASS, GpuOffer
 from cotenant.stack.node.layout import SYSTEM_PATH
-from cotenant.stack.pod_software import weights_folder
 from cotenant.stack.progress import say
 from cotenant.study.plan.build import outline_study
 
@@ -50,7 +49,7 @@ def set_up_gpus(node: LocalNode, cpu_site: Site) -> None:
 def gpu_site(survey: Survey, cpu_site: Site) -> Site:
     """Return the site of the chosen GPUs. It shares the CPU site's node, files and programs."""
     gpus, python = survey.gpus, cpu_site.runtimes["collector"]
-    shared = {"kubernetes_conn_id", "namespace", "node", "host_paths", "probes"}
+    shared = {"kubernetes_conn_id", "namespace", "node", "host_paths", "models", "probes"}
     no_mps = survey.why_no_mps()
     return Site.parse(
         cpu_site.model_dump(include=shared, exclude_unset=True)
@@ -60,7 +59,6 @@ def gpu_site(survey: Survey, cpu_site: Site) -> Site:
             "devices": [device_entry(gpu) for gpu in gpus],
             "runtime_class": RUNTIME_CLASS,
             "runtimes": {"aiperf": python, "collector": python, **_engines(survey, python.image)},
-            "models": _models(cpu_site),
             "lacks": {"mps": no_mps} if no_mps else {},
             # The node has no device plugin.
             "mode_options": {"exclusive": {"attach": "uuid"}},
@@ -94,24 +92,6 @@ def _engines(survey: Survey, image: str | None) -> dict[str, RuntimeOverride]:
     return runtimes
 
 
-def _models(cpu_site: Site) -> dict[str, ModelFiles]:
-    """Return the local paths that each workload's model will have once it is downloaded.
-
-    The embedded node's pods have no route to Hugging Face, so they load models from disk.
-    """
-    models = {}
-    for workload in Catalogue().readable(Workload):
-        if not workload.model.startswith("/"):
-            folder = str(weights_folder(workload.model, workload.revision))
-            models[workload.model] = ModelFiles(
-                revision=workload.revision, model=folder, tokenizer=folder
-            )
-    for name, gguf in cpu_site.models.items():
-        folder = str(weights_folder(name, gguf.revision))
-        models[name] = gguf.model_copy(update={"safetensors": folder})
-    return models
-
-
 def gpu_demo_params(given: Mapping[str, Any]) -> dict[str, Any] | None:
     """Return the defaults of the demo on a GPU, or say why it runs on the CPU and return None.
 
@@ -119,8 +99,10 @@ def gpu_demo_params(given: Mapping[str, Any]) -> dict[str, Any] | None:
     fall back to, and InputError is raised.
     """
     catalogue, survey = Catalogue(), survey_gpus()
-    workload = catalogue.get(Workload, given.get("model", DEFAULT_MODEL))
-    engine = catalogue.get(Engine, given.get("engine", workload.engine))
+    workload = catalogue.workload(
+        given.get("model", DEFAULT_MODEL), catalogue.get(Site, EMBEDDED_SITE)
+    )
+    engine = catalogue.get(Engine, given.get("engine") or workload.engine or LLAMACPP)
     kinds = _kinds_of_named_modes(catalogue, given)
     reason = (
         "Only CPU modes were named."
