@@ -29,7 +29,7 @@ def read_objects(files: Sequence[InputFile]) -> list[Object]:
     """Return each object in the files once, sorted by kind and name."""
     found: dict[tuple[str, str], Object] = {}
     for file in dict.fromkeys(files):
-        for document in _documents(decode_text(file.content, file.name), file.name):
+        for document in _documents(file, SAVE_COMMAND):
             for each in objects_in(document, file.name):
                 kind, name = key = type(each).__name__, each.metadata.full_name
                 if found.setdefault(key, each) != each:
@@ -38,6 +38,15 @@ def read_objects(files: Sequence[InputFile]) -> list[Object]:
                         "Give one cluster, as it was at one time"
                     )
     return [found[key] for key in sorted(found)]
+
+
+def items_in(file: InputFile, save_command: str) -> Iterator[tuple[int, str, dict[str, Any]]]:
+    """Yield the number, kind and whole content of each object in a file, whatever its kind.
+
+    Errors name `save_command` as the way to get a proper file.
+    """
+    for document in _documents(file, save_command):
+        yield from _numbered_items(document, file.name, save_command)
 
 
 def is_snapshot(file: InputFile) -> bool:
@@ -76,14 +85,7 @@ def objects_in(document: Any, source: str) -> Iterator[Object]:
 
     The document is a Kubernetes List, a plain array or a single object.
     """
-    items, implied = _items(document, source)
-    for number, item in enumerate(items, 1):
-        kind = item.get("kind", implied) if isinstance(item, dict) else None
-        if not kind or not isinstance(kind, str):
-            raise InputError(
-                f"{source}, item {number}: it has no `kind`, so it is no Kubernetes object. "
-                f"Save the output of: {SAVE_COMMAND}"
-            )
+    for number, kind, item in _numbered_items(document, source, SAVE_COMMAND):
         if kind in KINDS:
             try:
                 yield msgspec.convert(item, KINDS[kind])
@@ -93,7 +95,21 @@ def objects_in(document: Any, source: str) -> Iterator[Object]:
                 ) from None
 
 
-def _items(document: Any, source: str) -> tuple[list[Any], str]:
+def _numbered_items(
+    document: Any, source: str, save_command: str
+) -> Iterator[tuple[int, str, dict[str, Any]]]:
+    items, implied = _items(document, source, save_command)
+    for number, item in enumerate(items, 1):
+        kind = item.get("kind", implied) if isinstance(item, dict) else None
+        if not kind or not isinstance(kind, str):
+            raise InputError(
+                f"{source}, item {number}: it has no `kind`, so it is no Kubernetes object. "
+                f"Save the output of: {save_command}"
+            )
+        yield number, kind, item
+
+
+def _items(document: Any, source: str, save_command: str) -> tuple[list[Any], str]:
     """Return a document's items, and the kind to assume for those that state none.
 
     A list from the API, such as a PodList, gives the kind only once, in its own name.
@@ -108,7 +124,7 @@ def _items(document: Any, source: str) -> tuple[list[Any], str]:
         raise InputError(f"{source} seems cut short: its list lacks the `kind` that ends one")
     metadata, items = document.get("metadata"), document["items"] or []
     if isinstance(metadata, dict) and metadata.get("continue"):
-        raise InputError(f"{source} is one page of a list. Save the output of: {SAVE_COMMAND}")
+        raise InputError(f"{source} is one page of a list. Save the output of: {save_command}")
     if not isinstance(items, list):
         raise InputError(f"{source}: `items` must be a list")
     return items, str(document.get("kind", "")).removesuffix("List")
@@ -125,20 +141,21 @@ def _has_documents(text: str) -> bool:
     return bool(_JSON_START.search(text) or _YAML_START.search(text))
 
 
-def _documents(text: str, source: str) -> Iterator[Any]:
-    """Yield the JSON or YAML documents in the text, and refuse output that is incomplete."""
+def _documents(file: InputFile, save_command: str) -> Iterator[Any]:
+    """Yield the JSON or YAML documents in a file, and refuse output that is incomplete."""
+    text, source = decode_text(file.content, file.name), file.name
     as_json = _JSON_START.search(text)
     as_yaml = _YAML_START.search(text, 0, as_json.start() if as_json else len(text))
     start = as_yaml or as_json
     _refuse_failure(text[: start.start()] if start else text, source)
     if start is None:
         what = "is neither JSON nor YAML of Kubernetes objects" if text.strip() else "is empty"
-        raise InputError(f"{source} {what}. Save the output of: {SAVE_COMMAND}")
+        raise InputError(f"{source} {what}. Save the output of: {save_command}")
     try:
         if as_yaml:
             # Blank lines in place of what came before keep the lines' numbers.
             above = "\n" * text.count("\n", 0, start.start())
-            yield from _yaml_documents(above + text[start.start() :], source)
+            yield from _yaml_documents(above + text[start.start() :], source, save_command)
         else:
             yield from _json_documents(text, start.end(), source)
     except RecursionError:
@@ -190,10 +207,10 @@ def _json_documents(text: str, position: int, source: str) -> Iterator[Any]:
         position = following.end()
 
 
-def _yaml_documents(text: str, source: str) -> Iterator[Any]:
+def _yaml_documents(text: str, source: str, save_command: str) -> Iterator[Any]:
     if len(text) > MAX_YAML_BYTES:
         limit = f"the limit of {MAX_YAML_BYTES // 2**20} MiB for YAML"
-        raise InputError(f"{source}: larger than {limit}. Save the output of: {SAVE_COMMAND}")
+        raise InputError(f"{source}: larger than {limit}. Save the output of: {save_command}")
     _refuse_failure(text, source)
     # Two outputs in one file would otherwise be one mapping, in which the second hides the first.
     text = (

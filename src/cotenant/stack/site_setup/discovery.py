@@ -13,10 +13,10 @@ from cotenant.benchmark.deploy.preflight import (
 )
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.common.errors import CotenantError, InputError
-from cotenant.common.paths import home_dir
-from cotenant.common.validation import canonical, match_keys
+from cotenant.common.validation import match_keys
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.devices import Inventory, device_entry
+from cotenant.config.new_files import new_template_file
 from cotenant.config.site import (
     EMBEDDED_GPU_SITE,
     EMBEDDED_SITE,
@@ -25,7 +25,6 @@ from cotenant.config.site import (
     GpuAccess,
     Site,
 )
-from cotenant.config.templates import Template
 from cotenant.kube.client import Cluster
 from cotenant.kube.lease import NodeLease
 from cotenant.kube.node.choice import with_chosen_node
@@ -129,21 +128,8 @@ def discover_by_labels(
 
 def new_site_file(name: str) -> Path:
     """Return the file in which to save a new site. It refuses a name that is taken or invalid."""
-    try:
-        Template.parse({"name": name, "description": ""}, "--save")
-    except InputError:
-        raise InputError(
-            "--save takes a name, not a path: up to 50 lower-case letters, digits, '_', '.' and "
-            f"'-', starting with a letter or digit; got {name!r}"
-        ) from None
     taken = {EMBEDDED_SITE, EMBEDDED_GPU_SITE, *Catalogue().names(Site)}
-    folder = home_dir() / "templates" / "sites"
-    if canonical(name) in map(canonical, taken):
-        raise InputError(
-            f"--save: there is a site {name} already. Choose another name, or first remove its "
-            f"file, which is usually in {folder}"
-        )
-    return folder / f"{name}.yaml"
+    return new_template_file(Site, name, taken)
 
 
 def _given_keys(given: Mapping[str, Any]) -> Keys:
