@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
+from cotenant.benchmark.plan.default_shares import with_default_shares
 from cotenant.benchmark.plan.run_plan import (
     RunPlan,
     Tenant,
@@ -41,10 +42,15 @@ _DECIDERS: dict[Decider, tuple[str, str]] = {
     "kv_cache": ("the suite {suite}", "set `kv_cache` or `context_tokens` in a suite"),
     "context": ("the suite {suite}", "set `context_tokens` in a suite"),
     "sequences": ("the param concurrency", "set that, or `max_sequences` in a suite"),
+<<<<<<< ours
     "prefix_caching": ("the param prefix_caching", "set that to true or false"),
+=======
+    "prefix_caching": ("the suite {suite}", "set the param `prefix_caching`"),
+>>>>>>> theirs
     "no_prompt_cache": ("the engine {engine}", "choose an engine with a prefix cache"),
     "execution": ("the param execution", "set that to graph or eager"),
     "model": ("the plan", "set the workload's `model`, `revision` and `tokenizer`"),
+    "kind": ("the model's kind", "set the workload's `kind`"),
     "gpus": ("the mode {mode}", "choose a model that fits one GPU"),
     "cores": ("the mode {mode}", "set the param `share`"),
     "device": ("the mode {mode}", "choose a CPU mode"),
@@ -68,7 +74,7 @@ def with_tenants(plan: RunPlan) -> RunPlan:
     yet, workload flags that contradict it are refused.
     """
     plan = plan.model_copy(update={"engine": plan.engine.for_workload(plan.workload)})
-    in_mode = f"mode {plan.mode.name}"
+    in_mode, plan = f"mode {plan.mode.name}", with_default_shares(plan, _granted_mib)
     by_device = [divide(device, plan.params, slot) for slot, device in enumerate(plan.devices)]
     scopes = [
         (each, _template_names(plan, each, portions)) for portions in by_device for each in portions
@@ -124,6 +130,17 @@ def _require_one_mps_user(plan: RunPlan, tenants: Sequence[Tenant]) -> None:
             f"mode {plan.mode.name}: MPS serves one user at a time, but it would run {stated}. "
             "Give the workloads the same `pod.securityContext.runAsUser`"
         )
+
+
+def _granted_mib(plan: RunPlan) -> list[int]:
+    """Return the memory that the mode gives each tenant of a device, for the plan's shares."""
+    device, source, sizes = plan.site.device, f"mode {plan.mode.name}", []
+    for portion in (portions := divide(device, plan.params)):
+        names = _template_names(plan, portion, portions)
+        require(plan.mode.requires, names, source)
+        grant = Grant.of_mode(fill(plan.mode.grant, names, source), device, portion, source)
+        sizes.append(grant.memory_mib or grant.memory_limit_mib or portion.memory_mib)
+    return sizes
 
 
 def _flag_reader(plan: RunPlan) -> FlagReader:
