@@ -93,6 +93,18 @@ def _whole_reply(path, body, dimensions):
     return {"object": "list", "data": data, "usage": usage}
 
 
+def _answer_whole(handler, body, began_ns, reply_s):
+    server = handler.server
+    text = server.whole_reply or json.dumps(_whole_reply(handler.path, body, server.dimensions))
+    time.sleep(reply_s)
+    handler.send_response(200)
+    handler.send_header("Content-Type", "application/json")
+    handler.send_header("Content-Length", str(len(text.encode())))
+    handler.end_headers()
+    server.spans_ns.append((began_ns, time.time_ns()))
+    handler.wfile.write(text.encode())
+
+
 def stub_job(steps_per_s=20, clock_ahead_s=0):
     """Return a context manager that serves the `/progress` of a job that works at a steady pace."""
     ahead_ns, step_ns = clock_ahead_s * 10**9, round(1e9 / steps_per_s)
@@ -147,21 +159,9 @@ def stub_server(
                 time.sleep(first_s)
                 with suppress(ConnectionError):
                     if self.path.endswith(("/embeddings", "/rerank", "/transcriptions")):
-                        self.answer_whole(body, arrived_ns)
+                        _answer_whole(self, body, arrived_ns, reply_s)
                     else:
                         self.complete(body, began_ns)
-
-        def answer_whole(self, body, began_ns):
-            text = server.whole_reply or json.dumps(
-                _whole_reply(self.path, body, server.dimensions)
-            )
-            time.sleep(reply_s)
-            self.send_response(200)
-            self.send_header("Content-Type", "application/json")
-            self.send_header("Content-Length", str(len(text.encode())))
-            self.end_headers()
-            server.spans_ns.append((began_ns, time.time_ns()))
-            self.wfile.write(text.encode())
 
         def complete(self, body, began_ns):
             asked = body.get("max_completion_tokens") or body["max_tokens"]

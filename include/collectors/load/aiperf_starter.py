@@ -22,9 +22,12 @@ from aiperf.cli import app
 from aiperf.common.enums import PromptCorpus
 from aiperf.common.tokenizer import Tokenizer
 from aiperf.dataset.generator.prompt import PromptGenerator
+from checked_replies import install_reply_checks
+from cool_down import install_cool_down
 from gated_aiperf import install_gate
 from pod_server import Message
 from request_slots import Slots
+from spoken_audio import install_speech
 from timed_aiperf import install_timing
 
 # These modules are imported before the fork, or each of AIPerf's processes would import them.
@@ -56,8 +59,10 @@ class Corpora:
     def __init__(self) -> None:
         self._tokens: dict[str, array[int] | None] = {}
 
-    def of(self, tokenizer: Message) -> "array[int] | None":
-        """Return the tokenized corpus, or None if the tokenizer fails."""
+    def of(self, tokenizer: Message | None) -> "array[int] | None":
+        """Return the tokenized corpus, or None if there is no tokenizer or it fails."""
+        if tokenizer is None:
+            return None
         key = json.dumps(tokenizer, sort_keys=True)
         if key not in self._tokens:
             try:
@@ -85,6 +90,9 @@ def _become_aiperf(request: Message, corpus: "array[int] | None") -> NoReturn:
     slots = Slots()
     install_gate(request["gate_port"], request["tenant"], slots)
     install_timing(slots, request["delays_file"])
+    install_cool_down(request["stop_files"])
+    install_reply_checks()
+    install_speech(request["seed"])
     if corpus:
         PromptGenerator._initialize_corpus = partialmethod(_set_corpus, corpus)
     # AIPerf notes its command line in its export.
@@ -107,7 +115,7 @@ def _reap_children() -> None:
             pass
 
 
-def main(tokenizers: list[Message]) -> None:
+def main(tokenizers: list[Message | None]) -> None:
     for name in _SERVICE_MODULES:
         importlib.import_module(name)
     corpora = Corpora()

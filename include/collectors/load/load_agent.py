@@ -1,7 +1,8 @@
 """The load pod's program: it runs one AIPerf for each tenant, and keeps their phases in step.
 
 cotenant asks the agent for each phase. Each AIPerf waits at the agent before and after a phase,
-which is called the gate. The agent also measures whether an AIPerf was short of CPU.
+which is called the gate. The agent also measures whether an AIPerf was short of CPU, and
+fetches the progress of the tenants that are batch jobs.
 """
 
 from __future__ import annotations
@@ -16,17 +17,21 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+from job_progress import WatchedJob
 from pod_server import Action, Message, Outbox, serve
+from timed_sockets import LEAD_S
 
 # The schedule of a phase that a rate search turns out not to need.
 _NOTHING_TO_SEND: Message = {"duration_s": 0, "due_s": [], "prompts": []}
 
 RECORDS_FILE = "profile_export.jsonl"
+_WARMUP = "warmup"
 # How long to wait for a phase's last records once AIPerf's file has stopped growing.
 _RECORDS_WAIT_S = 30
 # The delays of a request, in the order in which `timed_aiperf.py` writes them.
@@ -86,97 +91,119 @@ class LoadAgent:
         with self._lock:
             if name not in self._batches:
                 folder = self._outbox.root / name
-                self._batches[name] = Batch(
-                    request["configs"], request.get("files", {}), folder, self._starter
-                )
+                self._batches[name] = Batch(request, folder, self._starter)
 
 
 class Batch:
-    """A set of AIPerf processes, one for each tenant, that run the same load phases together.
+    """An AIPerf process for each server, which all run the same phases, and the batch jobs.
 
     A phase starts when every AIPerf waits for it and cotenant has asked for it.
     """
 
-    def __init__(
-        self, configs: dict[str, Message], files: Message, folder: Path, starter: Starter
-    ) -> None:
+    def __init__(self, request: Message, folder: Path, starter: Starter) -> None:
+        configs, files = request["configs"], request.get("files", {})
         self._folder = folder
         self._changed = threading.Condition()
         # The folder for the files of each phase that has been asked for.
         self._requested: dict[str, str] = {}
         self._schedules: dict[str, Message] = {}
         self._meters: dict[str, BusyMeter] = {}
+        self._accounts: dict[str, tuple[Message, int]] = {}
         self._is_finishing = False
         self._arrived: dict[str, set[str]] = defaultdict(set)
         self._left: dict[str, set[str]] = defaultdict(set)
         self._sealed: dict[str, set[str]] = defaultdict(set)
         self._tenants = set(configs)
+        self._jobs: dict[str, Message] = request.get("jobs", {})
+        self._job_error: Exception | None = None
+        # The name of each cool-down, by the measured phase that it follows (see `cool_down.py`).
+        self._cool_downs: dict[str, str] = request.get("cool_downs", {})
+        self._cooled = {name: phase for phase, name in self._cool_downs.items()}
+        self._stop_files = {name: str(folder / f"{name}.stop") for name in self._cooled}
         # Workers that share a core would only wait for each other.
-        max_workers = max(1, len(os.sched_getaffinity(0)) // len(configs))
+        max_workers = max(1, len(os.sched_getaffinity(0)) // max(1, len(configs)))
         self._generators = {
             tenant: TenantAiperf(
-                tenant, config, files.get(tenant, {}), folder, starter, max_workers
+                tenant,
+                config,
+                files.get(tenant, {}),
+                folder,
+                starter,
+                max_workers,
+                self._stop_files,
             )
             for tenant, config in configs.items()
         }
 
     def schedule(self, phase: str, schedules: Message) -> None:
-        """Store the times at which each tenant's requests are to be sent in an open-loop phase."""
+        """Store the times at which each open-loop tenant's requests are to be sent in a phase."""
         self._schedules[phase] = schedules
 
     def arrive(
         self, tenant: str, phase: str, duration_s: float | None, root_pid: int
     ) -> Message | None:
         """Hold a tenant's AIPerf until the phase starts, and return its schedule if it has one."""
+        if measured := self._cooled.get(phase):
+            is_needed = measured in self._requested and self._left[measured] != self._tenants
+            return self._schedules.get(phase, {}).get(tenant) if is_needed else _NOTHING_TO_SEND
         meter = self._meters[tenant] = BusyMeter(root_pid)
         with self._changed:
             self._arrived[phase].add(tenant)
             self._changed.notify_all()
-            self._changed.wait_for(
-                lambda: (
-                    self._is_finishing
-                    or (phase in self._requested and self._arrived[phase] == self._tenants)
-                )
-            )
+            self._changed.wait_for(lambda: self._is_finishing or self._has_started(phase))
         if phase not in self._requested:
             return _NOTHING_TO_SEND
         schedule: Message | None = self._schedules.get(phase, {}).get(tenant)
+        if phase in self._schedules and not schedule:
+            # A closed loop would otherwise start, and stop, before its open-loop neighbours.
+            time.sleep(LEAD_S)
         meter.start(schedule["duration_s"] if schedule else duration_s)
         return schedule
 
     def leave(self, tenant: str, phase: str, account: Message, completed: int) -> None:
-        """Hold a tenant's AIPerf until all have ended the phase, and then write its files."""
-        if phase not in self._requested:
+        """Hold a tenant's AIPerf until all have ended the phase, and then write its files.
+
+        If a cool-down follows the phase, this is put off until the end of that.
+        """
+        measured = self._cooled.get(phase, phase)
+        if measured not in self._requested:
             return
-        account["busy_pct"] = self._meters[tenant].busy_pct()
-        # Without this wait, an early AIPerf's export would slow the others' last requests.
+        if phase == measured:
+            account["busy_pct"] = self._meters[tenant].busy_pct()
+            self._accounts[tenant] = account, completed
         with self._changed:
             self._left[phase].add(tenant)
             self._changed.notify_all()
+            if cool_down := self._cool_downs.get(phase):
+                if self._left[phase] == self._tenants:
+                    Path(self._stop_files[cool_down]).touch()
+                return
+            # Without this wait, an early AIPerf's export would slow the others' last requests.
             self._changed.wait_for(lambda: self._left[phase] == self._tenants)
-        folder = self._folder / "phases" / self._requested[phase] / tenant
-        folder.mkdir(parents=True)
         generator = self._generators[tenant]
-        (folder / RECORDS_FILE).write_bytes(generator.take_records(phase, completed))
-        account["generator"] |= generator.take_delays(phase, account["sent"]) | {
+        if phase != measured:
+            # These are dropped, but the work on them must not reach into the next level.
+            generator.take_records(phase, completed)
+        account, completed = self._accounts[tenant]
+        records = generator.take_records(measured, completed)
+        account["generator"] |= generator.take_delays(measured, account["sent"]) | {
             "workers": generator.workers,
             "throttled_pct": self._meters[tenant].throttled_pct,
         }
-        (folder / "phase.json").write_text(json.dumps(account))
-        with self._changed:
-            self._sealed[phase].add(tenant)
-            self._changed.notify_all()
+        self._seal(tenant, measured, records, account)
 
     def run_phase(self, phase: str, folder: str, wait_s: float) -> bool:
         """Let a phase start, and tell whether its files are ready within `wait_s`.
 
         Calling this again is harmless.
         """
-        deadline = time.monotonic() + wait_s
+        deadline, everyone = time.monotonic() + wait_s, {*self._tenants, *self._jobs}
         with self._changed:
+            for job in self._jobs if phase not in self._requested else ():
+                threading.Thread(target=self._watch, args=(job, phase), daemon=True).start()
             self._requested[phase] = folder
             self._changed.notify_all()
-            while not self._changed.wait_for(lambda: self._sealed[phase] == self._tenants, 1):
+            while not self._changed.wait_for(lambda: self._sealed[phase] == everyone, 1):
                 self._require_alive()
                 if time.monotonic() > deadline:
                     return False
@@ -198,7 +225,42 @@ class Batch:
             time.sleep(0.02)
         return True
 
+    def _has_started(self, phase: str) -> bool:
+        return phase in self._requested and self._arrived[phase] == self._tenants
+
+    def _watch(self, tenant: str, phase: str) -> None:
+        """Write a batch job's files, with its progress from the phase's start to its end.
+
+        Without any server, the phase lasts for the job's `duration_s`. The warm-up only shows that
+        the job answers.
+        """
+        job = self._jobs[tenant]
+        duration_s = 0 if phase == _WARMUP else job["duration_s"]
+        with self._changed:
+            self._changed.wait_for(lambda: self._has_started(phase))
+            start_ns = time.time_ns()
+            self._changed.wait_for(lambda: self._left[phase] == self._tenants)
+        time.sleep(0 if self._tenants else duration_s)
+        end_ns = time.time_ns()
+        try:
+            reports = WatchedJob(tenant, job["url"]).reports(start_ns, end_ns, duration_s)
+            account = {"start_ns": start_ns, "end_ns": end_ns, "progress": reports}
+            self._seal(tenant, phase, b"", account)
+        except Exception as error:  # noqa: BLE001 - `run_phase` raises it.
+            self._job_error = error
+
+    def _seal(self, tenant: str, phase: str, records: bytes, account: Message) -> None:
+        folder = self._folder / "phases" / self._requested[phase] / tenant
+        folder.mkdir(parents=True)
+        (folder / RECORDS_FILE).write_bytes(records)
+        (folder / "phase.json").write_text(json.dumps(account))
+        with self._changed:
+            self._sealed[phase].add(tenant)
+            self._changed.notify_all()
+
     def _require_alive(self) -> None:
+        if self._job_error:
+            raise self._job_error
         for tenant, generator in self._generators.items():
             if (code := generator.exit_code()) is not None:
                 raise RuntimeError(
@@ -209,10 +271,16 @@ class Batch:
 class Starter:
     """Runs `aiperf_starter.py`, a preloaded process that forks a new AIPerf on request."""
 
-    def __init__(self, tokenizers: list[Message], gate_port: int) -> None:
-        self._gate_port = gate_port
-        self.process = subprocess.Popen(
-            [sys.executable, Path(__file__).with_name("aiperf_starter.py"), json.dumps(tokenizers)],
+    def __init__(self, tokenizers: list[Message | None], gate_port: int) -> None:
+        self._tokenizers, self._gate_port = json.dumps(tokenizers), gate_port
+        # A run of batch jobs alone lists none, and AIPerf's start would only slow those jobs.
+        if tokenizers:
+            self.process.poll()
+
+    @cached_property
+    def process(self) -> subprocess.Popen[str]:
+        return subprocess.Popen(
+            [sys.executable, Path(__file__).with_name("aiperf_starter.py"), self._tokenizers],
             env=os.environ | _AIPERF_ENV,
             stdin=subprocess.PIPE,
             text=True,
@@ -237,6 +305,7 @@ class TenantAiperf:
         folder: Path,
         starter: Starter,
         max_workers: int,
+        stop_files: dict[str, str],
     ) -> None:
         runtime = config["benchmark"]["runtime"]
         for service in ("workers", "record_processors"):
@@ -256,7 +325,9 @@ class TenantAiperf:
             folder=str(self._folder),
             exit_file=str(self._exit_file),
             delays_file=str(self._delays_file),
-            tokenizer=config["benchmark"]["tokenizer"],
+            stop_files=stop_files,
+            tokenizer=config["benchmark"].get("tokenizer"),
+            seed=config["random_seed"],
         )
 
     def exit_code(self) -> int | None:

@@ -228,7 +228,11 @@ async def _send_timed(
         request_info.credit_issued_ns = record.timestamp_ns
     if exchange.last_read and record.error is None:
         record.end_perf_ns = max(exchange.last_read.arrived_ns, record.start_perf_ns + 1)
-    if found := _first_token_delays(client.endpoint, record, exchange, transport):
+    found = _first_token_delays(client.endpoint, record, exchange, transport)
+    if exchange.last_read and not exchange.events and record.responses:
+        record.responses[-1].perf_ns = record.end_perf_ns
+        found = _whole_reply_delays(exchange.last_read, transport)
+    if found:
         line = [request_info.phase_name, request_info.credit_num, *found]
         os.write(delays, f"{json.dumps(line)}\n".encode())
     return record
@@ -246,14 +250,27 @@ def _first_token_delays(
         if _has_content(endpoint, event):
             shares_its_stamp = exchange.events[place + 1 : place + 2] == [read]
             is_exact = read.is_stamped and not shares_its_stamp
-            earliest_ns = read.arrived_ns if is_exact else min(read.empty_ns, read.arrived_ns)
-            waited_ns = transport.waited_ns + read.waited_ns
-            return (
-                _ms(read.read_ns - earliest_ns),
-                _ms(read.arrived_ns - earliest_ns),
-                _ms(waited_ns) if _poller().run_queue.is_available else None,
-            )
+            return _delays(read, transport, is_exact, 0)
     return None
+
+
+def _whole_reply_delays(last: Read, transport: TimedTransport) -> tuple[float, float, float | None]:
+    """Return the same delays for a reply that is not streamed, and so counts from its last byte."""
+    spans = transport.hold_ups
+    held_up_ns = sum(max(0, min(end_ns, last.arrived_ns) - start_ns) for start_ns, end_ns in spans)
+    return _delays(last, transport, last.is_stamped, held_up_ns)
+
+
+def _delays(
+    read: Read, transport: TimedTransport, is_exact: bool, held_up_ns: int
+) -> tuple[float, float, float | None]:
+    earliest_ns = read.arrived_ns if is_exact else min(read.empty_ns, read.arrived_ns)
+    waited_ns = transport.waited_ns + read.waited_ns
+    return (
+        _ms(read.read_ns - earliest_ns),
+        _ms(read.arrived_ns - earliest_ns + held_up_ns),
+        _ms(waited_ns) if _poller().run_queue.is_available else None,
+    )
 
 
 def _has_content(endpoint: Any, event: Any) -> bool:

@@ -19,12 +19,16 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
+# An open loop prepares each request this long before it is due, and so starts that much later.
+LEAD_S = 0.25
 # This constant is from Linux's headers, since Python's socket module lacks it.
 _SO_TIMESTAMPNS = 35
 _TIMESPEC = struct.Struct("ll")
 # The fields tcpi_rtt (in microseconds) and tcpi_total_retrans of struct tcp_info.
 _TCP_INFO = struct.Struct("68xI28xI")
 _READ_BYTES = 64 * 1024
+# With this much unread, TCP may have made the server wait. A new connection's window is twice that.
+_FULL_WINDOW_BYTES = 32 * 1024
 # Idle sockets are polled too, at intervals of this part of the newest request's age. Otherwise a
 # process that was stopped for a while could not be told from a server that was silent.
 _POLL_PART_OF_AGE = 0.03
@@ -94,6 +98,10 @@ class Poller:
                 self._timer.cancel()
             self._set_timer(_SHORTEST_POLL_S)
 
+    def await_room(self, descriptor: int, is_full: bool) -> None:
+        """Start or stop watching a socket for room to send the rest of its request."""
+        self._epoll.modify(descriptor, select.EPOLLIN | (select.EPOLLOUT if is_full else 0))
+
     def remove(self, descriptor: int) -> None:
         del self._transports[descriptor]
         self._epoll.unregister(descriptor)
@@ -114,7 +122,9 @@ class Poller:
         ready = self._epoll.poll(0, len(self._transports) + 1)
         # Look all transports up first, since a reply that ends may pass its descriptor's number on
         # to the next request.
-        for transport in [self._transports[descriptor] for descriptor, _ in ready]:
+        for transport, events in [(self._transports[number], events) for number, events in ready]:
+            if events & select.EPOLLOUT:
+                transport.resume_sending(empty_ns)
             transport.read(empty_ns, waited_ns)
 
     def _note_poll(self) -> tuple[int, int]:
@@ -172,8 +182,13 @@ class TimedTransport(asyncio.Transport):
         self._socket: socket.socket | None = None
         self._untried: Iterator[tuple[socket.socket, Any]] = iter(())
         self._address: Any = None
-        self._unsent = b""
+        self._unsent = bytearray()
         self._is_connected = False
+        # When the socket last had no room for the rest of the request, or else 0.
+        self._full_ns = self._read_ns = 0
+        # The spans in which the server may have waited for this process, to get the rest of a large
+        # request or to have room for the rest of a large reply.
+        self.hold_ups: list[tuple[int, int]] = []
         self._clock_offset_ns = _wall_clock_offset_ns()
         self._arrived_ns = self._waited_at_connect_ns = 0
         # When a client without any delay of its own would have begun to connect.
@@ -212,14 +227,16 @@ class TimedTransport(asyncio.Transport):
             except OSError as error:
                 self._end(error)
                 return
-            arrived_ns = read_ns = time.perf_counter_ns()
+            read_ns = time.perf_counter_ns()
+            # The end of a stream has no stamp.
+            arrived_ns = read_ns if data else empty_ns
             if stamps:
                 seconds, nanoseconds = _TIMESPEC.unpack(stamps[0][2])
                 arrived_ns = min(read_ns, seconds * 10**9 + nanoseconds - self._clock_offset_ns)
-            elif not data:
-                # The end of a stream has no stamp.
-                arrived_ns = empty_ns
-            empty_ns = max(empty_ns, self._arrived_ns)
+            if len(data) >= _FULL_WINDOW_BYTES:
+                since_ns = arrived_ns if stamps else empty_ns
+                self.hold_ups.append((max(since_ns, self._read_ns), read_ns))
+            self._read_ns, empty_ns = read_ns, max(empty_ns, self._arrived_ns)
             self._arrived_ns = max(self._arrived_ns, arrived_ns)
             try:
                 content, has_ended = self.decode(data, read_ns - self._arrived_ns)
@@ -235,6 +252,11 @@ class TimedTransport(asyncio.Transport):
                 self._end(None)
             if len(data) < _READ_BYTES:
                 return
+
+    def resume_sending(self, full_ns: int) -> None:
+        """Send more of the request. The socket had no room for it at `full_ns`."""
+        self.hold_ups.append((max(full_ns, self._full_ns), time.perf_counter_ns()))
+        self._send()
 
     def decode(self, data: bytes, lag_ns: int) -> tuple[bytes, bool]:
         """Return the content of bytes that were read `lag_ns` late, and whether the stream ends."""
@@ -287,6 +309,7 @@ class TimedTransport(asyncio.Transport):
             self._begin_handshake()
             return
         self._is_connected = True
+        self._poller.loop.remove_writer(sock.fileno())
         self._poller.add(sock.fileno(), self)
         handshake_ns = _handshake_ns(sock)
         self.waited_ns = self._poller.run_queue.waited_ns() - self._waited_at_connect_ns
@@ -299,16 +322,15 @@ class TimedTransport(asyncio.Transport):
         if not self._socket:
             return
         try:
-            self._unsent = self._unsent[self._socket.send(self._unsent) :]
+            del self._unsent[: self._socket.send(self._unsent)]
         except BlockingIOError:
             pass
         except OSError:
             # The next read returns the server's early answer, or else reports the broken socket.
-            self._unsent = b""
-        if self._unsent:
-            self._poller.loop.add_writer(self._socket.fileno(), self._send)
-        else:
-            self._poller.loop.remove_writer(self._socket.fileno())
+            self._unsent.clear()
+        if bool(self._unsent) != bool(self._full_ns):
+            self._poller.await_room(self._socket.fileno(), bool(self._unsent))
+        self._full_ns = time.perf_counter_ns() if self._unsent else 0
 
     def _close_socket(self) -> None:
         if self._socket:

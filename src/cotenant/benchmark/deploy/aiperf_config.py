@@ -6,17 +6,23 @@ assumed. If that falls short, the point is excluded, and its reason says to rais
 """
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from cotenant.benchmark.deploy.readiness import PATHS
 from cotenant.benchmark.plan.run_plan import RunPlan
-from cotenant.benchmark.plan.shares import split_concurrency
+from cotenant.benchmark.plan.shares import most_concurrency, split_concurrency
 from cotenant.common.errors import InputError
+from cotenant.config.params import RunParams
 from cotenant.config.quantities import QuantityError, amounts
+from cotenant.config.services import Kind
 from cotenant.kube.pods import CPU_REQUESTS
 
 # The CPU seconds that a worker spends, rounded up from `./run bench generator-accuracy`.
 _CPU_S_PER_REQUEST = 3e-3
 _CPU_S_PER_TOKEN = 50e-6
+# These are allowances, for reading an embedding and for making and uploading audio.
+_CPU_S_PER_INPUT = 100e-6
+_CPU_S_PER_AUDIO_S = 50e-6
 # The fraction of a CPU that a worker should use at most. A busier worker reads its replies late.
 _WORKER_USE = 0.5
 # AIPerf's other processes together need as much as its workers.
@@ -25,12 +31,38 @@ _IDLE_CPUS_PER_TENANT = 0.05
 _MOST_WORKERS = 16
 # The speed of a fast server, by the kind of device.
 _FASTEST_TTFT_S = 0.02
-_TOKENS_PER_S_OF_A_REPLY = {"cpu": 50, "gpu": 200}
-_TOKENS_PER_S_OF_A_DEVICE = {"cpu": 1000, "gpu": 20_000}
+_FASTEST_REPLY_S = 0.005
+_MOST_REQUESTS_PER_S = {"cpu": 200, "gpu": 500}
+
+
+class _Speed(NamedTuple):
+    """The work that is done in a second, on one request and on all of a device's together."""
+
+    of_a_reply: float
+    of_a_device: float
+
+
+_ENCODER_SPEEDS = {"cpu": _Speed(10_000, 20_000), "gpu": _Speed(100_000, 500_000)}
+# Work is output tokens for a chat model, input tokens for an encoder, and else seconds of audio.
+_SPEEDS: dict[Kind, dict[str, _Speed]] = {
+    "chat": {"cpu": _Speed(50, 1000), "gpu": _Speed(200, 20_000)},
+    "embedding": _ENCODER_SPEEDS,
+    "rerank": _ENCODER_SPEEDS,
+    "transcription": {"cpu": _Speed(50, 100), "gpu": _Speed(200, 2000)},
+}
 
 Config = dict[str, Any]
 
+_ENDPOINTS: dict[Kind, Config] = {
+    "embedding": {"type": "embeddings"},
+    # vLLM and llama.cpp both serve Cohere's dialect at this path.
+    "rerank": {"type": "cohere_rankings", "path": PATHS["rerank"]},
+    "transcription": {"type": "audio_transcription"},
+}
+
 WARMUP_PHASE = "warmup"
+# This ends the name of the unmeasured phase that follows a level in a mix of services.
+COOL_DOWN_SUFFIX = "_cool_down"
 # How long after its end a schedule's late requests are still sent.
 _LATE_LIMIT_S = 30
 
@@ -40,27 +72,19 @@ def aiperf_config(
 ) -> Config:
     """Return the AIPerf configuration for the tenant with the index `place` on its device."""
     workers, plan = worker_count(plan, place), plan.for_tenant_at(place)
-    # Each of a trace's requests has a `min_tokens` of its own, in the trace's file.
-    forced: Config = {"ignore_eos": True} | (
-        {} if plan.trace else {"min_tokens": plan.params.output_tokens}
-    )
+    tokenizer = _tokenizer(plan)
     return {
         "random_seed": seed,
         "benchmark": {
-            "model": plan.workload.name,
-            "tokenizer": _tokenizer(plan),
+            "model": plan.workload.served_name,
+            **({"tokenizer": tokenizer} if tokenizer else {}),
             "endpoint": {
                 "url": url,
-                "type": "chat",
-                "streaming": True,
+                **(_ENDPOINTS.get(plan.workload.kind) or _chat_endpoint(plan)),
                 "use_server_token_count": True,
-                # Every engine obeys `max_tokens`. llama.cpp 7880 and older ignore the newer
-                # `max_completion_tokens`, and then write until the context is full.
-                "use_legacy_max_tokens": True,
                 "timeout": plan.suite.request_timeout_s,
                 # llama.cpp closes pooled connections, which shows as a stray failure.
                 "connection_reuse": "never",
-                "extra": plan.engine.request | (forced if plan.suite.force_output_length else {}),
             },
             "dataset": dataset,
             "phases": phases,
@@ -70,6 +94,21 @@ def aiperf_config(
             "server_metrics": {"enabled": False},
             "runtime": {"ui": "none", "workers": workers, "record_processors": workers},
         },
+    }
+
+
+def _chat_endpoint(plan: RunPlan) -> Config:
+    # Each of a trace's requests has a `min_tokens` of its own, in the trace's file.
+    forced: Config = {"ignore_eos": True} | (
+        {} if plan.trace else {"min_tokens": plan.params.output_tokens}
+    )
+    return {
+        "type": "chat",
+        "streaming": True,
+        # Every engine obeys `max_tokens`. llama.cpp 7880 and older ignore the newer
+        # `max_completion_tokens`, and then write until the context is full.
+        "use_legacy_max_tokens": True,
+        "extra": plan.engine.request | (forced if plan.suite.force_output_length else {}),
     }
 
 
@@ -95,9 +134,19 @@ def scheduled_phase(plan: RunPlan, name: str) -> Config:
     return phase | {"type": "constant", "rate": 1}
 
 
-def tokenizer_configs(plan: RunPlan) -> list[Config]:
-    """Return AIPerf's settings for each distinct tokenizer of the run."""
-    each = [_tokenizer(plan.for_tenant_at(place)) for place in range(plan.params.tenants)]
+def most_slots(params: RunParams) -> list[int]:
+    """Return how many requests each of a device's servers works on at once at the highest load."""
+    if params.services:
+        return most_concurrency(params)
+    return split_concurrency(max(params.concurrency), params)
+
+
+def tokenizer_configs(plan: RunPlan) -> list[Config | None]:
+    """Return AIPerf's settings for each distinct tokenizer of the run's servers.
+
+    None stands for the servers that need no tokenizer.
+    """
+    each = [_tokenizer(own) for own in plan.by_workload if own.workload.kind != "batch"]
     return [config for index, config in enumerate(each) if config not in each[:index]]
 
 
@@ -129,22 +178,45 @@ def cpu_request(plan: RunPlan) -> str:
     return f"{millicores}m" if millicores % 1000 else str(millicores // 1000)
 
 
+def fastest_rate(plan: RunPlan, slots: int, part: float = 1) -> float:
+    """Return the requests a second that a fast server answers, with `slots` of them in flight.
+
+    `plan` is one tenant's own, and `part` is that tenant's part of the device's capacity.
+    """
+    kind, device = plan.workload.kind, plan.site.device.kind
+    speed, work = _SPEEDS[kind][device], _work_of_request(plan)
+    reply_s = (_FASTEST_TTFT_S if kind == "chat" else _FASTEST_REPLY_S) + work / speed.of_a_reply
+    most = math.inf if kind == "chat" else _MOST_REQUESTS_PER_S[device]
+    return min(slots / reply_s, part * min(most, speed.of_a_device / work))
+
+
+def _work_of_request(plan: RunPlan) -> float:
+    """Return a request's size: its output tokens, its input tokens or its seconds of audio."""
+    params = plan.params
+    if plan.workload.kind == "chat":
+        return params.output_tokens
+    return params.audio_s or params.input_tokens * (params.inputs or 1)
+
+
 def _worker_cpus(plan: RunPlan, place: int) -> float:
     """Estimate the CPUs that one tenant's AIPerf workers need at the run's highest load.
 
     `place` is the tenant's index on its device.
     """
-    params, kind = plan.params, plan.site.device.kind
+    plan, tenant = plan.for_tenant_at(place), plan.tenants[place]
+    params, kind = plan.params, plan.workload.kind
+    if kind == "batch":
+        return 0
     # This holds in an open loop too, where `concurrency` is how many requests the servers work on
     # at once.
-    slots = split_concurrency(max(params.concurrency), params)[place]
-    reply_s = _FASTEST_TTFT_S + params.output_tokens / _TOKENS_PER_S_OF_A_REPLY[kind]
-    part = params.load_parts[place]
-    served = min(slots / reply_s, part * _TOKENS_PER_S_OF_A_DEVICE[kind] / params.output_tokens)
-    sent = served
-    if params.arrival != "closed" and plan.levels:
-        sent = part * max(level.load for level in plan.levels)
-    return sent * _CPU_S_PER_REQUEST + min(sent, served) * params.output_tokens * _CPU_S_PER_TOKEN
+    part = tenant.share if params.services else 0
+    served = fastest_rate(plan, most_slots(params)[place], part or params.load_parts[place])
+    sent = max((plan.rate_of(tenant, level) or served for level in plan.levels), default=served)
+    uploading_s = (params.audio_s or 0) * _CPU_S_PER_AUDIO_S
+    reading_s = (params.inputs or 0) * _CPU_S_PER_INPUT
+    if kind == "chat":
+        reading_s = params.output_tokens * _CPU_S_PER_TOKEN
+    return sent * (_CPU_S_PER_REQUEST + uploading_s) + min(sent, served) * reading_s
 
 
 def _site_cpus(plan: RunPlan, kind: Literal["requests", "limits"]) -> float | None:
@@ -159,7 +231,9 @@ def _cpus(quantity: str) -> float:
     return amounts({"cpu": quantity})["cpu"] / 1000
 
 
-def _tokenizer(plan: RunPlan) -> Config:
+def _tokenizer(plan: RunPlan) -> Config | None:
+    if plan.workload.kind == "transcription":
+        return None
     tokenizer = {"name": plan.files.tokenizer}
     if plan.workload.revision and plan.files.tokenizer == plan.workload.model:
         tokenizer["revision"] = plan.workload.revision

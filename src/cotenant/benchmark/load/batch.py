@@ -7,9 +7,14 @@ import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from cotenant.benchmark.deploy.aiperf_config import WARMUP_PHASE, aiperf_config
+from cotenant.benchmark.deploy.aiperf_config import (
+    COOL_DOWN_SUFFIX,
+    WARMUP_PHASE,
+    Config,
+    aiperf_config,
+)
 from cotenant.benchmark.load.datasets import ReadInput
-from cotenant.benchmark.load.loops import ClosedLoop, Loop, OpenLoop, TraceLoop
+from cotenant.benchmark.load.loops import ClosedLoop, Loop, OpenLoop, TraceLoop, has_cool_downs
 from cotenant.benchmark.plan.run_plan import PROMPT_MAKING_LIMIT_S, RunPlan, Tenant
 from cotenant.benchmark.plan.schedules import stream_of_copy
 from cotenant.common.errors import CotenantError
@@ -52,14 +57,18 @@ class LoadBatch:
         # AIPerf's names for the measured phases, and how many of those have been run.
         self._phases: list[str] = []
         self._step = 0
+        # The name of the cool-down that follows each measured phase, if the run has those.
+        self._cool_downs: dict[str, str] = {}
 
     def start(self, urls: Mapping[str, str], levels: Sequence[Level]) -> None:
         """Start AIPerf for these levels. `urls` has each tenant's server, by tenant."""
         plan, configs, files = self._plan, {}, {}
         self._loops, self._phases = dict(self._new_loops(levels)), self._phase_names(levels)
+        if has_cool_downs(plan):
+            self._cool_downs = {name: f"{name}{COOL_DOWN_SUFFIX}" for name in self._phases}
         for number, tenant in enumerate(plan.tenants):
             if loop := self._loops.get(tenant.name):
-                seed, phases = self._seed(number, tenant), loop.phases(self._phases)
+                seed, phases = self._seed(number, tenant), list(self._phases_of(loop))
                 dataset, files[tenant.name] = loop.dataset(seed, self._read_input)
                 url = urls[tenant.name]
                 configs[tenant.name] = aiperf_config(plan, tenant.index, url, seed, dataset, phases)
@@ -68,7 +77,8 @@ class LoadBatch:
             for name, url in urls.items()
             if name not in configs
         }
-        self._agent.call("start", batch=self._name, configs=configs, files=files, jobs=jobs)
+        parts = {"configs": configs, "files": files, "jobs": jobs, "cool_downs": self._cool_downs}
+        self._agent.call("start", batch=self._name, **parts)
 
     def can_run(self, level: Level) -> bool:
         """Tell whether the running AIPerf processes can run this level next, or new ones must."""
@@ -85,9 +95,14 @@ class LoadBatch:
         """Run the next level, and return its files. `on_poll` is called while it is running."""
         phase = self._phases[self._step]
         self._step += 1
-        taken = {name: loop.take_schedule(level) for name, loop in self._loops.items()}
-        if schedules := {name: each for name, each in taken.items() if each}:
+        if loops := {name: x for name, x in self._loops.items() if isinstance(x, OpenLoop)}:
+            schedules = {name: loop.take_schedule(level) for name, loop in loops.items()}
             self._agent.call("schedule", phase=phase, schedules=schedules)
+            if cool_down := self._cool_downs.get(phase):
+                after = {
+                    name: loop.cool_down_after(schedules[name]) for name, loop in loops.items()
+                }
+                self._agent.call("schedule", phase=cool_down, schedules=after)
         return self._run_phase(phase, level.phase, on_poll)
 
     def finish(self) -> None:
@@ -121,6 +136,13 @@ class LoadBatch:
         steps = min(plan.most_levels, _SEARCH_STEPS) if plan.is_search else len(levels)
         return [f"scheduled{step}" for step in range(1, steps + 1)]
 
+    def _phases_of(self, loop: Loop) -> Iterator[Config]:
+        yield loop.warm_up()
+        for step, name in enumerate(self._phases):
+            yield loop.phase(name, step)
+            if cool_down := self._cool_downs.get(name):
+                yield loop.phase(cool_down, step)
+
     def _seed(self, number: int, tenant: Tenant) -> int:
         """Return the seed of the prompts of the run's tenant `number`, the same in every mode.
 
@@ -139,7 +161,8 @@ class LoadBatch:
         self, phase: str, folder: str, on_poll: Callable[[], None], making_s: float = 0
     ) -> list[PodFile]:
         load_s = self._plan.params.duration_s + 2 * self._plan.suite.request_timeout_s
-        limit_s = making_s + load_s + _OVERHEAD_LIMIT_S
+        # A cool-down, or the wait for a batch job's next report, may take as long again.
+        limit_s = making_s + load_s * (2 if self._plan.params.services else 1) + _OVERHEAD_LIMIT_S
         self._await("run_phase", limit_s, on_poll, phase=phase, folder=folder)
         return list(self._fetch(f"phases/{folder}"))
 

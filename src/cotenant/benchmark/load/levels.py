@@ -48,7 +48,10 @@ class Target(Protocol):
         """Return the metrics page of a tenant's engine, or None if it gives none."""
 
     def why_not_serving(self, tenant: str) -> str | None:
-        """Send a tenant one request of full size, and return why it failed, or None."""
+        """Send a tenant one request of full size, and return why it failed, or None.
+
+        Raise an error if the tenant is known to have died.
+        """
 
     def read_input(self, name: str) -> bytes:
         """Return an input file of the run, such as a trace."""
@@ -114,6 +117,7 @@ class LevelMeter:
                 self._run_batch(batch, pending)
             except Exception:
                 self._try_to_save_export(batch)
+                self._require_live_jobs()
                 raise
             self._save_export(batch)
 
@@ -158,6 +162,12 @@ class LevelMeter:
             if metrics and is_counted and (page := self.target.metrics_page(tenant.name)):
                 counters[tenant.name] = cache_counters(page, metrics)
         return counters
+
+    def _require_live_jobs(self) -> None:
+        """Raise the target's own error if a batch job has ended, since only that says why."""
+        for tenant in self.plan.tenants:
+            if self.plan.workload_of(tenant.name).kind == "batch":
+                self.target.why_not_serving(tenant.name)
 
     def _save_export(self, batch: LoadBatch) -> None:
         for name, content in batch.export():

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from cotenant.benchmark.deploy.aiperf_config import (
     Config,
     closed_phase,
+    fastest_rate,
+    most_slots,
     scheduled_phase,
     warmup_phase,
 )
@@ -23,7 +25,6 @@ from cotenant.benchmark.load.datasets import (
 from cotenant.benchmark.load.synthetic import most_synthetic
 from cotenant.benchmark.plan.run_plan import RunPlan, Tenant
 from cotenant.benchmark.plan.schedules import due_times_s, request_counts
-from cotenant.benchmark.plan.shares import most_concurrency, split_concurrency
 from cotenant.config.levels import Level
 from cotenant.config.traces import TraceRequest
 from cotenant.kube.agents import Message
@@ -36,6 +37,14 @@ _CHEAP_PROMPT_TOKENS = 1_000_000
 _CHEAP_PROMPTS = 2000
 
 
+def has_cool_downs(plan: RunPlan) -> bool:
+    """Tell whether each tenant goes on after a level, until no measured request is left.
+
+    Unlike services need that, since the one with the shortest requests would otherwise stop first.
+    """
+    return sum(service.kind != "batch" for service in plan.params.services) > 1
+
+
 class Loop(ABC):
     """The load on one tenant during a batch that starts with `levels`."""
 
@@ -44,8 +53,12 @@ class Loop(ABC):
         self._levels = list(levels)
 
     @abstractmethod
-    def phases(self, names: Sequence[str]) -> list[Config]:
-        """Return AIPerf's warm-up phase, and a measured phase for each of `names`."""
+    def warm_up(self) -> Config:
+        """Return AIPerf's warm-up phase."""
+
+    @abstractmethod
+    def phase(self, name: str, step: int) -> Config:
+        """Return AIPerf's phase for the level that comes after `step` others."""
 
     @abstractmethod
     def dataset(self, seed: int, read_input: ReadInput) -> TenantDataset:
@@ -55,10 +68,6 @@ class Loop(ABC):
     def can_run(self, level: Level, step: int) -> bool:
         """Tell whether this level can be the batch's next one, after `step` others."""
 
-    def take_schedule(self, level: Level) -> Message | None:
-        """Return a level's send times and prompts, which are then used up, if it has any."""
-        return None
-
 
 class ClosedLoop(Loop):
     """Keeps a number of requests in flight, which is fixed for each level when AIPerf starts."""
@@ -67,13 +76,12 @@ class ClosedLoop(Loop):
         super().__init__(plan, tenant, levels)
         self._slots = [plan.concurrency_of(tenant, level) or 1 for level in levels]
 
-    def phases(self, names: Sequence[str]) -> list[Config]:
+    def warm_up(self) -> Config:
         counts, most = self._plan.suite.request_counts, max(self._slots)
-        measured = (
-            closed_phase(self._plan, name, slots)
-            for name, slots in zip(names, self._slots, strict=True)
-        )
-        return [warmup_phase(counts.warmup(most) if counts else most, most), *measured]
+        return warmup_phase(counts.warmup(most) if counts else most, most)
+
+    def phase(self, name: str, step: int) -> Config:
+        return closed_phase(self._plan, name, self._slots[step])
 
     def dataset(self, seed: int, read_input: ReadInput) -> TenantDataset:
         entries = _AIPERF_DEFAULT_PROMPTS if self._plan.suite.request_counts else self._entries()
@@ -84,10 +92,12 @@ class ClosedLoop(Loop):
 
     def _entries(self) -> int:
         """Return enough prompts that even a very fast server sees none twice, up to a cap."""
-        params = self._plan.params
-        requests_per_slot_s = min(20, math.ceil(1000 / params.output_tokens))
-        enough = requests_per_slot_s * params.duration_s * sum(self._slots) + max(self._slots)
-        return min(enough, most_entries(self._plan))
+        plan, slots = self._plan, self._slots
+        if plan.workload.kind == "chat":
+            rates = min(20, math.ceil(1000 / plan.params.output_tokens)) * sum(slots)
+        else:
+            rates = math.ceil(sum(fastest_rate(plan, each) for each in slots))
+        return min(rates * plan.params.duration_s + max(slots), most_entries(plan))
 
 
 class OpenLoop(Loop):
@@ -98,18 +108,20 @@ class OpenLoop(Loop):
 
     def __init__(self, plan: RunPlan, tenant: Tenant, levels: Sequence[Level]) -> None:
         super().__init__(plan, tenant, levels)
-        params = plan.params
-        slots = split_concurrency(max(params.concurrency), params)
-        # The warm-up uses the first prompts, and the levels use the `_prompts` after those.
-        self._warmups = (most_concurrency(params) if params.services else slots)[tenant.index]
+        # The warm-up uses the first prompts, the levels use the `_prompts` after those, and
+        # cool-downs use as many again.
+        self._warmups = most_slots(plan.params)[tenant.index]
         self._prompts, self._used = self._prompts_needed(), 0
 
-    def phases(self, names: Sequence[str]) -> list[Config]:
-        measured = (scheduled_phase(self._plan, name) for name in names)
-        return [warmup_phase(self._warmups, self._warmups), *measured]
+    def warm_up(self) -> Config:
+        return warmup_phase(self._warmups, self._warmups)
+
+    def phase(self, name: str, step: int) -> Config:
+        return scheduled_phase(self._plan, name)
 
     def dataset(self, seed: int, read_input: ReadInput) -> TenantDataset:
-        return tenant_dataset(self._plan, self._warmups + self._prompts, seed, read_input)
+        entries = self._warmups + self._prompts * (2 if has_cool_downs(self._plan) else 1)
+        return tenant_dataset(self._plan, entries, seed, read_input)
 
     def can_run(self, level: Level, step: int) -> bool:
         """Tell whether enough fresh prompts are left. With the most allowed, they are reused."""
@@ -117,11 +129,16 @@ class OpenLoop(Loop):
         return has_enough or self._prompts == most_entries(self._plan)
 
     def take_schedule(self, level: Level) -> Message:
+        """Return a level's send times and the numbers of its prompts, which are then used up."""
         due_s = self._due_times_s(level)
         numbers = range(self._used, self._used + len(due_s))
         self._used += len(due_s)
         prompts = [self._warmups + number % self._prompts for number in numbers]
         return {"duration_s": self._plan.params.duration_s, "due_s": due_s, "prompts": prompts}
+
+    def cool_down_after(self, schedule: Message) -> Message:
+        """Return a cool-down's schedule, which has a level's times and other prompts."""
+        return schedule | {"prompts": [number + self._prompts for number in schedule["prompts"]]}
 
     def _count(self, level: Level) -> int:
         return request_counts(self._plan.params, level.load)[self._tenant.index]

@@ -27,6 +27,7 @@ from cotenant.benchmark.metrics.records import (
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.common.errors import InputError
 from cotenant.common.strict_json import decode_json
+from cotenant.config.identity import EXTERNAL_MODE
 
 RECORDS_FILE = "profile_export.jsonl"
 
@@ -208,7 +209,9 @@ def parse_loads(files: Mapping[str, bytes | Path], plan: RunPlan) -> list[Tenant
     for tenant in plan.tenants:
         service, kind = plan.service_at(tenant.index), plan.workload_of(tenant.name).kind
         name = service.name if plan.params.services else None
-        load = parse_phase(files, tenant.name, service.output_tokens)
+        # A server that others have started may stop a reply early, unless it is forced not to.
+        is_free = plan.mode.name == EXTERNAL_MODE and not plan.suite.force_output_length
+        load = parse_phase(files, tenant.name, None if is_free else service.output_tokens)
         loads.append(replace(load, work=Work(kind, name, service.inputs, service.audio_s)))
     return loads
 

@@ -147,10 +147,10 @@ def work_rates(loads: Sequence[TenantLoad], window: Window | None) -> WorkRates:
 def steps_in(window: Window, load: TenantLoad) -> float | None:
     """Return the steps that a batch job did in the window, interpolating between its reports.
 
-    It is None unless the job had reported before the window began.
+    It is None unless the job reported both before the window and after it.
     """
     reports = load.phase.progress or []
-    if not reports or reports[0][0] > window.start_ns:
+    if not reports or reports[0][0] > window.start_ns or reports[-1][0] < window.end_ns:
         return None
     times_ns = [time_ns - window.start_ns for time_ns, _ in reports]
     edges_ns = [0, window.end_ns - window.start_ns]

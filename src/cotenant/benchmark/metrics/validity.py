@@ -25,6 +25,7 @@ from cotenant.benchmark.metrics.request_metrics import (
     edge_error_pct,
     percentile,
     sending_window,
+    steps_in,
 )
 from cotenant.warehouse import formulas
 
@@ -56,6 +57,7 @@ MIN_OUTPUT_FRACTION = 0.98
 MAX_OUTPUT_FRACTION = 1.25
 MIN_OVERLAP = 0.8
 MAX_EDGE_ERROR_PCT = 25
+# A batch job's steps at the window's edges are interpolated, which needs enough reports inside it.
 MIN_PROGRESS_REPORTS = 3
 MIN_KV_CACHE_RATIO = 0.9
 # An overloaded server causes these flags. In an open loop they are a result, and fail no run.
@@ -160,7 +162,7 @@ def _generator_remedy(loads: Sequence[TenantLoad]) -> str:
         )
     return (
         "The requests are too short or too close together for the load generator: ask for longer "
-        "replies, lower the load, or raise the CPU request under resources.load in the site"
+        "replies or more inputs, lower the load, or raise the CPU request under resources.load in the site"
     )
 
 
@@ -413,9 +415,13 @@ def _why_cut_by_edges(loads: Sequence[TenantLoad], window: Window) -> str | None
 def _progress_flags(load: TenantLoad, window: Window | None) -> Iterator[tuple[str, str]]:
     """Yield a flag and a reason if a batch job reported too seldom for its rate to be known."""
     times_ns = [time_ns for time_ns, _ in load.phase.progress or ()]
-    if window and (count := sum(map(window.contains, times_ns))) < MIN_PROGRESS_REPORTS:
+    if window is None:
+        return
+    if (count := sum(map(window.contains, times_ns))) < MIN_PROGRESS_REPORTS:
         reason = f"it reported its progress {count} times in the window of {window.length_s:.1f} s"
         yield "short_window", f"{reason}; measure for longer, or have it report more often"
+    elif steps_in(window, load) is None:
+        yield "incomplete", "it did not report its progress both before and after the window"
 
 
 def flag_unequal_caches(

@@ -74,12 +74,13 @@ def estimate_run(plan: RunPlan, earlier: Sequence[StartUp] = ()) -> Estimate:
     """
     costs, servers = _COSTS[plan.mode.device_kind], len(plan.tenants)
 
-    solo_s = SOLO_LOAD_S if plan.tenants[0].checks("compute_cap") else 0
+    solo_s = SOLO_LOAD_S * sum(each.checks("compute_cap") for each in plan.tenants) / servers
 
     def assumed_s(count: int) -> float:
         return costs.start_up + (costs.start_up_per_server + solo_s) * count
 
-    setup = (plan.site.name, plan.mode.name, plan.workload.name)
+    models = ",".join(each.name for each in plan.workloads or [plan.workload])
+    setup = (plan.site.name, plan.mode.name, models)
     alike = [each for each in earlier if (each.site, each.mode, each.model) == setup]
     distance = min((abs(each.servers - servers) for each in alike), default=0)
     nearest = [each for each in alike if abs(each.servers - servers) == distance]

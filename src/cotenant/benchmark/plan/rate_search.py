@@ -83,8 +83,9 @@ def usable_rates(params: RunParams) -> list[float]:
         if min(counts, default=0) >= MIN_TENANT_REQUESTS and sum(counts) <= MAX_POINT_REQUESTS:
             nearest[sum(counts)] = rate
     if not nearest:
+        remedy = "even out the services' rates" if params.services else "even out load_split"
         raise InputError(
             f"search: no rate gives every tenant {MIN_TENANT_REQUESTS} requests in "
-            f"{params.duration_s} s; even out load_split, or raise duration_s"
+            f"{params.duration_s} s; {remedy}, or raise duration_s"
         )
     return sorted(nearest.values())
