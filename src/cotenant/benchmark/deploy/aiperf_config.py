@@ -108,7 +108,7 @@ def _chat_endpoint(plan: RunPlan) -> Config:
         # Every engine obeys `max_tokens`. llama.cpp 7880 and older ignore the newer
         # `max_completion_tokens`, and then write until the context is full.
         "use_legacy_max_tokens": True,
-        "extra": plan.engine.request | (forced if plan.suite.force_output_length else {}),
+        "extra": plan.request_fields | (forced if plan.suite.force_output_length else {}),
     }
 
 

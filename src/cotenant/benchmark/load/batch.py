@@ -15,6 +15,7 @@ from cotenant.benchmark.deploy.aiperf_config import (
 )
 from cotenant.benchmark.load.datasets import ReadInput
 from cotenant.benchmark.load.loops import ClosedLoop, Loop, OpenLoop, TraceLoop, has_cool_downs
+from cotenant.benchmark.load.own_prompts import PRIVATE_PREFIX
 from cotenant.benchmark.plan.run_plan import PROMPT_MAKING_LIMIT_S, RunPlan, Tenant
 from cotenant.benchmark.plan.schedules import stream_of_copy
 from cotenant.common.errors import CotenantError
@@ -182,4 +183,5 @@ class LoadBatch:
 
     def _fetch(self, folder: str) -> Iterator[PodFile]:
         for file in self._agent.files(f"{self._name}/{folder}"):
-            yield PodFile(file["name"], self._agent.fetch(file))
+            if not file["name"].rpartition("/")[2].startswith(PRIVATE_PREFIX):
+                yield PodFile(file["name"], self._agent.fetch(file))

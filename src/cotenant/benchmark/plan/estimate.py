@@ -66,6 +66,12 @@ class Estimate(NamedTuple):
         return self.start_up_s + self.load_s + self.faults_s + self.wrap_up_s
 
 
+def setup_of(plan: RunPlan) -> tuple[str, str, str]:
+    """Return a run's site, mode and models as they are stored, by which like runs are found."""
+    models = dict.fromkeys(each.workload.name for each in plan.by_workload)
+    return plan.site.name, plan.mode.name, ",".join(models)
+
+
 def estimate_run(plan: RunPlan, earlier: Sequence[StartUp] = ()) -> Estimate:
     """Estimate how long a run will hold its device.
 
@@ -79,8 +85,7 @@ def estimate_run(plan: RunPlan, earlier: Sequence[StartUp] = ()) -> Estimate:
     def assumed_s(count: int) -> float:
         return costs.start_up + (costs.start_up_per_server + solo_s) * count
 
-    models = ",".join(each.name for each in plan.workloads or [plan.workload])
-    setup = (plan.site.name, plan.mode.name, models)
+    setup = setup_of(plan)
     alike = [each for each in earlier if (each.site, each.mode, each.model) == setup]
     distance = min((abs(each.servers - servers) for each in alike), default=0)
     nearest = [each for each in alike if abs(each.servers - servers) == distance]

@@ -59,7 +59,7 @@ class _TenantPods:
         return self._attempt.pods.why_not_serving(tenant)
 
     def read_input(self, name: str) -> bytes:
-        return self._attempt.artifacts.read(name)
+        return self._attempt.read_input(name)
 
     def save_records(self, name: str, content: bytes) -> None:
         self._attempt.save_if_possible("records", name, content)
