@@ -180,6 +180,9 @@ class Catalogue:
 
     def _from_file(self, written: Workload, site: Site | None, kind: Kind | None) -> Workload:
         """Return a file's workload, completed from its model's files if it leaves keys out."""
+        if kind and (kind == "batch") != (written.kind == "batch"):
+            what = "a batch job" if written.kind == "batch" else "a model that is served"
+            raise InputError(f"kind: {written.name} is {what}, and cannot be of the kind {kind}")
         override = {"kind": kind} if kind else {}
         if not _is_partial(written):
             return written.model_copy(update=override) if kind else written

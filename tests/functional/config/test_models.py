@@ -65,6 +65,21 @@ def test_a_revision_or_a_site_s_copy_chooses_the_commit(hub):
     assert Catalogue().workload("Org/Chat@main", site).revision == COMMIT
 
 
+def test_a_site_s_copy_of_no_known_commit_is_loaded_and_claims_none(hub, own_templates):
+    copy = {"model": "/srv/models/a", "tokenizer": "/srv/models/a"}
+    write_site(own_templates, models={"Org/Chat": copy})
+    plan = plan_run(Catalogue(), "hami", {"site": "lab", "model": "org/chat"})
+    assert (plan.files.model, plan.workload.revision) == ("/srv/models/a", None)
+
+
+def test_a_job_and_a_served_model_do_not_trade_kinds(own_templates):
+    own_templates("workloads/job.yaml", "kind: Batch\ncommand: [train]\nmemory_mib: 300\n")
+    assert Catalogue().workload("job", kind="batch").weights_mib == 300
+    for model, kind in (("job", "chat"), ("qwen3-4b", "batch")):
+        with pytest.raises(InputError, match=r"^kind: "):
+            Catalogue().workload(model, kind=kind)
+
+
 def test_a_study_asks_once_for_all_its_arms(hub):
     given = {"site": "example-gpu", "modes": ["hami", "mps"], "grid": {"model": ["Org/Chat"]}}
     assert len(plan_study(Catalogue(), given).plans) == 2
@@ -214,6 +229,8 @@ def test_listings_and_files_with_all_sizes_ask_nothing(hub, own_templates):
     own_templates("workloads/sized.yaml", yaml.safe_dump(CHAT | {"model": "/only/on/the/node"}))
     assert {"bare", "sized"} <= {each.name for each in Catalogue().readable(Workload)}
     assert Catalogue().workload("sized", site_with()).input_tokens == 1024
+    own_templates("workloads/tagged.yaml", yaml.safe_dump(CHAT | {"model": "Org/Chat@v2"}))
+    assert Catalogue().workload("tagged").revision == "v2"
     assert Catalogue().workload("qwen3-4b").derived == ()
     assert hub.requests == []
 

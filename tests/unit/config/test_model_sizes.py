@@ -66,7 +66,11 @@ def classifier(labels):
     ("config", "others", "kind"),
     [
         (decoder_config(), {}, "chat"),
-        ({"architectures": ["Gemma3ForConditionalGeneration"]}, {"tag": "image-text-to-text"}, "chat"),
+        (
+            {"architectures": ["Gemma3ForConditionalGeneration"]},
+            {"tag": "image-text-to-text"},
+            "chat",
+        ),
         (decoder_config(), POOLED, "embedding"),
         (decoder_config(), {"tag": "text-ranking"}, "rerank"),
         (decoder_config(), {"tag": "text-classification"}, None),
@@ -74,11 +78,15 @@ def classifier(labels):
         (BERT, {}, None),
         (classifier({"0": "a"}), {}, "rerank"),
         (classifier({"0": "a", "1": "b"}), {"tag": "text-classification"}, None),
-        ({"architectures": ["WhisperForConditionalGeneration"], "model_type": "whisper"}, {}, "transcription"),
+        (
+            {"architectures": ["WhisperForConditionalGeneration"], "model_type": "whisper"},
+            {},
+            "transcription",
+        ),
         ({"architectures": ["Wav2Vec2ForCTC"]}, {"tag": "automatic-speech-recognition"}, None),
         ({"architectures": ["T5ForConditionalGeneration"], "is_encoder_decoder": True}, {}, None),
     ],
-)  # fmt: skip
+)
 def test_kind(config, others, kind):
     assert detect_kind(facts(config, **others)) == kind
 
@@ -213,7 +221,7 @@ MEASURED = {
 }
 
 
-def test_weights_are_within_two_percent_of_what_vllm_took():
+def test_weights_are_within_one_percent_of_what_vllm_took():
     path = Path(__file__).resolve().parents[4] / "shared" / "data" / "vllm-memory" / "h100.csv"
     if not path.is_file():
         pytest.skip("vLLM's measured memory is not in ../shared/data/vllm-memory")
@@ -222,8 +230,7 @@ def test_weights_are_within_two_percent_of_what_vllm_took():
     for row in rows:
         gib = weights_mib(facts(*MEASURED[row["model"]]()), "chat") / 1024
         measured = float(row["weights_gib"]) * int(row["tensor_parallel"])
-        print(row["model"], f"{gib / measured - 1:+.2%}")
-        assert gib == pytest.approx(measured, rel=0.02), row["model"]
+        assert gib == pytest.approx(measured, rel=0.01), row["model"]
 
 
 def test_the_bundled_qwen_has_the_sizes_of_its_shape(catalogue):

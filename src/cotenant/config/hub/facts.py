@@ -6,12 +6,14 @@ from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from cotenant.common.errors import InputError
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_SHARDS = 1024
+MAX_TENSORS = 1_000_000
+_LONGEST_TENSOR_NAME = 1000
 # Most headers are shorter, so that one read is enough.
 _FIRST_READ_BYTES = 2**17
 _PARALLEL_READS = 8
@@ -28,7 +30,7 @@ class Tensor(BaseModel):
 
     dtype: str
     shape: list[NonNegativeInt]
-    stored_bytes: NonNegativeInt
+    stored_bytes: int = Field(ge=0, le=2**50)
 
 
 class ModelFacts(BaseModel):
@@ -171,6 +173,8 @@ def _read_tensors(location: str, shards: list[str], read: ReadStart) -> dict[str
                 if merged is not tensor and name not in seen:
                     merged.stored_bytes += tensor.stored_bytes
                 seen.add(name)
+            if len(seen) > MAX_TENSORS:
+                raise InputError(f"{location}: it has more tensors than the limit of {MAX_TENSORS}")
     return tensors
 
 
@@ -187,6 +191,8 @@ def _read_header(source: str, read: Callable[[int], bytes]) -> Iterator[tuple[st
     try:
         for name, each in header.items():
             first, last = each["data_offsets"]
+            if len(name) > _LONGEST_TENSOR_NAME or not name.isprintable():
+                raise ValueError(name)
             yield name, Tensor(dtype=each["dtype"], shape=each["shape"], stored_bytes=last - first)
     except (KeyError, TypeError, ValueError):
         raise InputError(f"{source} is not a safetensors file") from None

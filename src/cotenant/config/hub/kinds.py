@@ -11,7 +11,7 @@ _GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 # These types are part of transformers or vLLM, although some of their repositories ship code too.
 _BUILT_IN = re.compile(
     r"bert|roberta|xlm-roberta|modernbert|llama4?|mistral3?|mixtral|gemma\d\w*|qwen[2-9]\w*|phi3?"
-    r"|phimoe|falcon\w*|deepseek_v(2|3|32|4)|glm4?(_moe\w*)?|chatglm|gpt2|gpt_neox|gpt_bigcode"
+    r"|phimoe|falcon\w*|deepseek_v(2|3|32|4)|glm4?(_moe\w*)?|gpt2|gpt_neox|gpt_bigcode"
     r"|starcoder2|stablelm|olmo[2-9e]|granite\w*|jamba|nemotron(_h)?|exaone4|lfm2\w*|whisper"
 )
 # RoBERTa and its relatives number their positions from 2.

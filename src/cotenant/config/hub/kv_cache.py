@@ -103,7 +103,7 @@ def _layer_types(facts: ModelFacts) -> list[str]:
     else:
         period = facts.number("sliding_window_pattern") or _FULL_LAYER_PERIODS.get(facts.model_type)
         types = [_SLIDING if (index + 1) % (period or 1) else _FULL for index in range(layers)]
-    return types[: len(types) - (facts.number("num_kv_shared_layers") or 0)]
+    return types[: -(facts.number("num_kv_shared_layers") or 0) or None]
 
 
 def _layer_bytes_per_token(facts: ModelFacts) -> int | None:

@@ -172,7 +172,7 @@ def _remember(name: ModelName, facts: ModelFacts) -> None:
     """Store the facts, unless they are stored. A cache that cannot be written only costs time."""
     if (known := _remembered(name)) and known.version == facts.version:
         return
-    with suppress(OSError):
+    with suppress(OSError, ValueError, RecursionError):
         _entry(name).parent.mkdir(parents=True, exist_ok=True)
         write_whole(_entry(name), json.dumps(facts.model_dump()))
 

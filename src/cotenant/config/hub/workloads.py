@@ -25,7 +25,7 @@ _HOW_TO_FIND = {
     "kind": "chat, embedding, rerank or transcription; a service can state it too",
     "weights_mib": "the size of the loaded weights",
     "kv_bytes_per_token": "2 x layers x KV heads x head size x 2 bytes for plain attention, with "
-    "room for any recurrent state",
+    "room for any recurrent state; null for an encoder",
     "context_tokens": "the most tokens in one request",
 }
 # A prompt's and a reply's tokens. A CPU core must finish several requests in a 15 s load level.
@@ -40,7 +40,8 @@ class ModelReader:
     """Makes workloads from models' files. It reads each model once, so all plans get one commit."""
 
     def __init__(self) -> None:
-        self._facts: dict[ModelName, ModelFacts] = {}
+        self._hub_models: dict[ModelName, ModelFacts] = {}
+        self._read_folder = cache(read_folder)
 
     def named(
         self, name: ModelName, site: Site | None, kind: Kind | None, any_folder: bool
@@ -54,56 +55,67 @@ class ModelReader:
         roots = _folder_roots(path, site) if name.is_folder and not any_folder else None
         if name.is_folder and any_folder and site and not lies_within(path, site.host_paths):
             stated["volumes"] = [{"path": path, "host_path": path}]
-        facts = self._read(name, site, roots, stated)
+        facts, revision = self._read(name, site, roots, stated)
         stated |= {"name": str(ModelName(facts.location, name.revision)), "model": facts.location}
-        return _completed(stated, facts, site), facts.version
+        return _completed(stated | {"revision": revision}, facts, site), facts.version
 
     def completed(
         self, stated: Mapping[str, Any], site: Site | None
     ) -> tuple[Workload, str | None]:
         """Return the workload of a file that leaves keys out, with its model's version if read."""
-        if stated.keys() >= set(_FROM_FILES):
-            return _completed(stated, None, site), None
         # A file's author may name any folder, and an old hub id of one part, such as gpt2.
         named = parse_model_name(stated["model"]) or ModelName(stated["model"])
         name = ModelName(named.location, stated.get("revision") or named.revision)
-        facts = self._read(name, site, None, stated)
-        return _completed({**stated, "model": name.location}, facts, site), facts.version
+        stated = {**stated, "model": name.location, "revision": name.revision}
+        if stated.keys() >= set(_FROM_FILES):
+            return _completed(stated, None, site), None
+        facts, revision = self._read(name, site, None, stated)
+        return _completed({**stated, "revision": revision}, facts, site), facts.version
 
     def _read(
-        self, name: ModelName, site: Site | None, roots: list[str] | None, stated: Mapping[str, Any]
-    ) -> ModelFacts:
+        self,
+        name: ModelName,
+        site: Site | None,
+        roots: tuple[str, ...] | None,
+        stated: Mapping[str, Any],
+    ) -> tuple[ModelFacts, str | None]:
+        """Return a model's facts, and the revision that its pods are to load."""
+        keys = listed([key for key in _FROM_FILES if key not in stated])
+        remedy = f"name a workload file that has `model: {name}` and states {keys}"
+        on_cluster = site if site and not site.is_embedded else None
+        if name.is_folder:
+            try:
+                return self._read_folder(name.location, roots), None
+            except FolderAbsentError as error:
+                if not on_cluster or on_cluster.is_example:
+                    raise
+                raise InputError(
+                    f"{error}. If it is only on the node, mount it here at the same path too, or "
+                    f"{remedy}"
+                ) from None
         # This loads an HTTP client, which the DAG parser has no need of.
         from cotenant.config.hub.remote import HubUnreachableError, read_hub_model
 
-        copy = site.models.get(name.location) if site else None
+        copy = on_cluster.models.get(name.location) if on_cluster else None
         if copy and not name.revision:
             name = ModelName(name.location, copy.revision)
-        keys = listed([key for key in _FROM_FILES if key not in stated])
-        try:
-            # A folder is checked anew for each site that limits where its links may lead.
-            if name.is_folder and (name not in self._facts or roots is not None):
-                self._facts[name] = read_folder(name.location, roots)
-            elif name not in self._facts:
+        if name not in self._hub_models:
+            try:
                 facts = read_hub_model(name, bool(site and site.hub.offline))
-                self._facts[name] = self._facts[ModelName(facts.location, name.revision)] = facts
-        except FolderAbsentError as error:
-            if site is None or site.is_embedded or site.is_example:
-                raise
-            raise InputError(
-                f"{error}. If it is only on the node, mount it here at the same path too, or "
-                f"name a workload file that has `model: {name.location}` and states {keys}"
-            ) from None
-        except HubUnreachableError as error:
-            raise HubUnreachableError(
-                f"{error}. To do without the hub, download the model to this machine with `hf "
-                f"download`, or name a workload file that has `model: {name.location}` and states "
-                f"{keys}"
-            ) from None
-        return self._facts[name]
+            except HubUnreachableError as error:
+                raise HubUnreachableError(
+                    f"{error}. To do without the hub, download the model to this machine with "
+                    f"`hf download`, or {remedy}"
+                ) from None
+            # A plan asks for the model again, by the hub's own spelling.
+            spelt = ModelName(facts.location, name.revision)
+            self._hub_models[name] = self._hub_models.setdefault(spelt, facts)
+        facts = self._hub_models[name]
+        # A site's copy has only the revision that the site states, which need not be a commit.
+        return facts, name.revision if copy and copy.revision == name.revision else facts.version
 
 
-def _folder_roots(path: str, site: Site | None) -> list[str] | None:
+def _folder_roots(path: str, site: Site | None) -> tuple[str, ...] | None:
     """Return where a named folder's links may lead, or None if anywhere.
 
     A folder that the site does not allow is refused in the same words whether or not it exists.
@@ -119,13 +131,11 @@ def _folder_roots(path: str, site: Site | None) -> list[str] | None:
             f"model: {path} is not inside the host_paths of the site {site.name} "
             f"({', '.join(site.host_paths) or 'it has none'}), which are the folders its pods see"
         )
-    return site.host_paths
+    return tuple(site.host_paths)
 
 
 def _completed(stated: Mapping[str, Any], facts: ModelFacts | None, site: Site | None) -> Workload:
     values = (_from_files(stated, facts, site) if facts else {}) | dict(stated)
-    if facts and not facts.location.startswith("/"):
-        values["revision"] = facts.version
     device_kind = site.device.kind if site else "cpu"
     context, is_chat = values["context_tokens"], values["kind"] == "chat"
     prompt, reply = _CHAT_TOKENS[device_kind] if is_chat else (_TEXT_TOKENS[device_kind], 0)
