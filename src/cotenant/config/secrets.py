@@ -225,7 +225,7 @@ def credentials_for_placeholders(
     found: dict[str, str] = {}
     for kind, name in {(placeholder["kind"], placeholder["name"]) for placeholder in placeholders}:
         with suppress(CotenantError):
-            found |= _credentials(catalogue.get(KINDS[kind], name))
+            found |= _credentials(catalogue.as_written(KINDS[kind], name))
     return found
 
 

@@ -42,11 +42,7 @@ _DECIDERS: dict[Decider, tuple[str, str]] = {
     "kv_cache": ("the suite {suite}", "set `kv_cache` or `context_tokens` in a suite"),
     "context": ("the suite {suite}", "set `context_tokens` in a suite"),
     "sequences": ("the param concurrency", "set that, or `max_sequences` in a suite"),
-<<<<<<< ours
     "prefix_caching": ("the param prefix_caching", "set that to true or false"),
-=======
-    "prefix_caching": ("the suite {suite}", "set the param `prefix_caching`"),
->>>>>>> theirs
     "no_prompt_cache": ("the engine {engine}", "choose an engine with a prefix cache"),
     "execution": ("the param execution", "set that to graph or eager"),
     "model": ("the plan", "set the workload's `model`, `revision` and `tokenizer`"),
