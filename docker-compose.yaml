@@ -111,6 +111,9 @@ x-worker: &worker
     <<: *airflow-environment
     # The image's init then signals Celery alone, which lets its running tasks end.
     DUMB_INIT_SETSID: "0"
+    # These are passed on if they are set. A worker reads a hub model's small files to plan a run.
+    HF_ENDPOINT:
+    HF_TOKEN:
   stop_grace_period: 1m
   volumes: [*logs, *artifacts, *templates, *kubeconfig]
 

@@ -58,12 +58,24 @@ class Connection(Protocol):
 def sample_request(
     plan: RunPlan, text: str = _SHORT_TEXT, tokens: int = SHORT_REPLY_TOKENS, inputs: int = 1
 ) -> SampleRequest:
-    """Return a request for the tenant whose plan this is, as `RunPlan.for_tenant` gives it.
+    """Return a request for the tenant whose plan this is, as `RunPlan.for_tenant` gives it."""
+    return request_to(plan.workload.served_name, plan.workload.kind, text, tokens, inputs)
+
+
+def request_to(
+    model: str,
+    kind: Kind,
+    text: str = _SHORT_TEXT,
+    tokens: int = SHORT_REPLY_TOKENS,
+    inputs: int = 1,
+    ignores_eos: bool = True,
+) -> SampleRequest:
+    """Return a request for the model of this name and kind.
 
     A chat model gets `text` and is asked for `tokens`. An embedding model or a reranker gets
     `inputs` copies of it, and a transcription model a second of silence.
     """
-    kind, message = plan.workload.kind, dict[str, Any](model=plan.workload.served_name)
+    message: dict[str, Any] = {"model": model}
     if kind == "batch":
         return SampleRequest(PATHS[kind])
     if kind == "transcription":
@@ -71,7 +83,7 @@ def sample_request(
         return SampleRequest(PATHS[kind], *encode_multipart_formdata(form))
     if kind == "chat":
         message["messages"] = [{"role": "user", "content": text}]
-        message |= {"max_tokens": tokens, "ignore_eos": True}
+        message |= {"max_tokens": tokens} | ({"ignore_eos": True} if ignores_eos else {})
     elif kind == "embedding":
         message["input"] = [text] * inputs
     else:

@@ -285,7 +285,7 @@ def victim_request(plan: RunPlan, url: str) -> dict[str, Any]:
     common = {"kind": kind, "url": url, "limit_s": _COMPLETION_LIMIT_S}
     if kind == "chat":
         tokens = min(_REPLY_TOKENS, params.output_tokens)
-        extra = plan.engine.request
+        extra = plan.request_fields
         return common | {"model": plan.workload.served_name, "tokens": tokens, "extra": extra}
     if kind == "batch":
         return common

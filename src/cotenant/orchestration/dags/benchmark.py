@@ -40,8 +40,8 @@ from cotenant.orchestration.modes import (
 from cotenant.orchestration.sensors import TenantsReadySensor
 from cotenant.orchestration.stopping import STUDY_DELETED
 from cotenant.orchestration.task_context import TURN_KEY, given_params
-from cotenant.stack.gpus.engines import obtain_engine_and_models
 from cotenant.stack.pod_software import obtain_probe_tools
+from cotenant.stack.run_software import obtain_engine_and_models
 from cotenant.study.store.judging import judge
 from cotenant.study.store.studies import close_study, running_study_of
 

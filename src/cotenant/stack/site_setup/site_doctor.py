@@ -279,7 +279,7 @@ class SiteTrials:
         self._say(f"Starting trial pods on {self._site.node}. Their images may take minutes.")
         return [
             *([self._gpus()] if plan.on_gpu else []),
-            self._load(plan),
+            *map(self._load, {each.engine.port: each for each in plan.by_workload}.values()),
             *diagnose_model_cache(candidates, partial(output_of_trial, self._cluster)),
         ]
 

@@ -16,7 +16,6 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import create_model
 
-from cotenant.benchmark.plan.settings import given_services
 from cotenant.common.errors import InputError
 from cotenant.common.validation import Model, canonical, match_keys, match_name
 from cotenant.config.catalogue import Catalogue
@@ -27,6 +26,7 @@ from cotenant.config.params import (
     RunParams,
     is_param,
 )
+from cotenant.config.service_files import given_services
 from cotenant.config.site import Site
 from cotenant.config.templates import DeviceKind, Engine, Mode, Suite, Template
 
@@ -185,6 +185,8 @@ def name_part(key: str, value: object) -> str:
     items = value if isinstance(value, list) else [value]
     if key == "services":
         items = [_service_label(each) for each in items]
+    elif key == "dataset" and isinstance(value, dict):
+        items = [value["file"]] if value.get("file") else [f"{k}_{v}" for k, v in value.items()]
     words = [str(int(v) if isinstance(v, float) and v.is_integer() else v) for v in items]
     text = "_".join([key, *(words or ["none"])]).lower()
     # Airflow refuses two dots in a run's id.
@@ -343,15 +345,16 @@ def _canonical_value(catalogue: Catalogue, modes: Sequence[Mode], key: str, valu
     if key == "site":
         return catalogue.get(Site, catalogue.site_name(value)).name
     if key == "model":
-        return catalogue.workload(value).name
-    if key == "services":
+        return catalogue.model_name(value)
+    is_option = any(key in mode.options for mode in modes)
+    if key == "services" and not is_option:
         return [each.stated for each in given_services(catalogue, value)]
     if key in _TEMPLATES:
         return catalogue.get(_TEMPLATES[key], value).name
-    if key in RunParams.model_fields and not any(key in mode.options for mode in modes):
+    if key in RunParams.model_fields and not is_option:
         plain = _model_of(key).parse({key: value}, "bad value").model_dump(mode="json")[key]
         if key == "models":
-            return [catalogue.workload(name).name for name in plain]
+            return [catalogue.model_name(name) for name in plain]
         return catalogue.trace_name(plain) if key == "trace" and plain else plain
     refusals = []
     for option in (mode.options[key] for mode in modes if key in mode.options):

@@ -9,7 +9,7 @@ from pydantic import Field
 from cotenant.benchmark.plan.build import plan_run, site_gap
 from cotenant.benchmark.plan.estimate import Estimate, StartUp, estimate_run
 from cotenant.benchmark.plan.run_plan import RunPlan
-from cotenant.benchmark.plan.settings import given_services, resolve_params, split_options
+from cotenant.benchmark.plan.settings import resolve_params, split_options
 from cotenant.benchmark.plan.tenants import with_tenants
 from cotenant.common.errors import InputError
 from cotenant.common.text import duration
@@ -17,6 +17,7 @@ from cotenant.common.validation import Model, canonical, match_keys, match_name
 from cotenant.config.catalogue import Catalogue, default_site, usual_sites
 from cotenant.config.identity import OTHER_DAG_IDS, STUDY_DAG_ID, bench_dag_id
 from cotenant.config.params import RunParams, StudyParams
+from cotenant.config.service_files import given_services
 from cotenant.config.templates import Mode, Suite
 from cotenant.study.plan.alone import with_services_alone
 from cotenant.study.plan.arms import (
