@@ -6,7 +6,7 @@ _KINDS = {"talk": "chat", "embed": "embedding", "rank": "rerank", "hear": "trans
 
 
 def mix_plan(own_templates, *services, tokenizer="/no/tokenizer", **params):
-    """Return a plan whose services may name the models talk, embed, rank, hear and tiny-training."""
+    """Return a plan whose services may also name the models talk, embed, rank and hear."""
     for name, kind in _KINDS.items():
         own_templates(
             f"workloads/{name}.yaml",

@@ -8,6 +8,7 @@ where each cut begins, and a worker makes the file, since thousands of files wou
 import base64
 import io
 import math
+import random
 import wave
 from functools import cache
 from itertools import count
@@ -30,11 +31,11 @@ def install_speech(seed: int) -> None:
     if not _RECORDING.exists():
         return
     _recording()
-    steps = count(seed)
+    parts = count(random.Random(seed).random(), _GOLDEN_RATIO)
 
     def choose_cut(generator: Any) -> str:
         length_s = generator.last_audio_duration_seconds = generator.config.length.expected_value
-        return f"wav,{next(steps) * _GOLDEN_RATIO % 1} {length_s}"
+        return f"wav,{next(parts) % 1} {length_s}"
 
     AudioGenerator.generate = choose_cut
     AioHttpTransport._build_form_data = staticmethod(_form_with_speech)

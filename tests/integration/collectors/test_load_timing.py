@@ -168,3 +168,30 @@ def test_throttling_is_read_from_either_kind_of_cgroup(tmp_path, cgroups, folder
         (tmp_path / name).write_text(text)
     now = read_periods(tmp_path)
     assert (now.throttled_pct_since(Periods(100, 10)), now.throttled_pct_since(now)) == (25, 0)
+
+
+def test_the_time_for_which_a_large_transfer_waited_for_this_process_is_noted(server):
+    size = 30_000_000
+
+    def echo():
+        with server.accept()[0] as served:
+            served.sendall(served.recv(size, socket.MSG_WAITALL))
+
+    async def exchange():
+        transport, client = connect(Poller(), bytes(size), server.getsockname())
+        client.data = bytearray()
+        serving = asyncio.get_running_loop().run_in_executor(None, echo)
+        pauses_ns = []
+        # The event loop is held up once in the upload, and once in the download.
+        for has_begun in (lambda: True, lambda: client.data):
+            await until(has_begun)
+            time.sleep(0.3)
+            pauses_ns.append(time.perf_counter_ns())
+        await until(lambda: client.has_ended)
+        await serving
+        return transport.hold_ups, pauses_ns, len(client.data)
+
+    hold_ups, pauses_ns, received = asyncio.run(exchange())
+    assert received == size
+    for resumed_ns in pauses_ns:
+        assert any(start_ns < resumed_ns < end_ns for start_ns, end_ns in hold_ups)

@@ -98,9 +98,9 @@ def aiperf_config(
 
 
 def _chat_endpoint(plan: RunPlan) -> Config:
-    # Each of a trace's requests has a `min_tokens` of its own, in the trace's file.
+    # Each request of a trace or a dataset has a `min_tokens` of its own, in their file.
     forced: Config = {"ignore_eos": True} | (
-        {} if plan.trace else {"min_tokens": plan.params.output_tokens}
+        {} if plan.trace or plan.params.dataset else {"min_tokens": plan.params.output_tokens}
     )
     return {
         "type": "chat",

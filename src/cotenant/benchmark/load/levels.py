@@ -29,12 +29,18 @@ from cotenant.config.levels import Level
 from cotenant.kube.agents import Agent
 
 logger = logging.getLogger(__name__)
-# A tenant's rates that are logged, with their units. It has only those that suit its kind.
+# Of these rates, the first that a tenant's kind has is logged.
 _LOGGED_RATES = {
-    "tokens_per_s": "tokens/s",
-    "inputs_per_s": "inputs/s",
-    "requests_per_s": "requests/s",
-    "steps_per_s": "steps/s",
+    "tokens_per_s": "{:.1f} tokens/s",
+    "inputs_per_s": "{:.1f} inputs/s",
+    "requests_per_s": "{:.2f} requests/s",
+    "steps_per_s": "{:.2f} steps/s",
+}
+_LOGGED_METRICS = {
+    "requests": "{} requests",
+    "failed_requests": "{} failed",
+    "latency_p99_ms": "latency p99 {:.0f} ms",
+    "slo_attainment_pct": "{:.1f}% within the SLO",
 }
 
 
@@ -214,10 +220,8 @@ def log_point(level: Level, device: str, values: PointValues) -> None:
     """Log a stored point's rate, requests, SLO and flags, and those of each listed service."""
     point = values.point
     logger.info("Stored %s on %s: %s", level.phase, device, _summary(point))
-    for name, own in values.tenants.items():
-        if own["service"]:
-            verdict = {True: "; meets its SLO", False: "; misses its SLO"}.get(own["slo_met"], "")
-            logger.info("%s (%s): %s%s", own["service"], name, _summary(own), verdict)
+    for name, own in values.tenants.items() if level.arrival == "services" else ():
+        logger.info("%s (%s): %s", own["service"], name, _summary(own))
     if point["slo_met"] is not None:
         logger.info("%s %s the SLO", level.phase, "meets" if point["slo_met"] else "misses")
     for flag, reason in point["flags"].items():
@@ -225,9 +229,9 @@ def log_point(level: Level, device: str, values: PointValues) -> None:
 
 
 def _summary(row: Mapping[str, Any]) -> str:
-    rates = [
-        f"{row[name]:.1f} {unit}" for name, unit in _LOGGED_RATES.items() if row[name] is not None
-    ]
-    return ", ".join(
-        [*rates[:1], f"{row['requests']} requests", f"{row['failed_requests']} failed"]
+    """Word a point's or a tenant's main rate, and those of its other metrics that it has."""
+    rate, others = (
+        [form.format(row[name]) for name, form in forms.items() if row[name] is not None]
+        for forms in (_LOGGED_RATES, _LOGGED_METRICS)
     )
+    return ", ".join(rate[:1] + others) or "no rate"

@@ -139,7 +139,7 @@ def _why_not_reached(loads: Sequence[TenantLoad]) -> str | None:
 def _why_delayed(loads: Sequence[TenantLoad]) -> str | None:
     """Describe how delays in the load generator may have distorted latencies, or return None."""
     reasons = [f"{_label(load)}: {why}" for load in loads if (why := next(_delays([load]), None))]
-    pooled = (why for group in by_service(loads) for why in _delays(group))
+    pooled = (_of_service(group, why) for group in by_service(loads) for why in _delays(group))
     return "; ".join(reasons) or next(pooled, None)
 
 
@@ -162,7 +162,8 @@ def _generator_remedy(loads: Sequence[TenantLoad]) -> str:
         )
     return (
         "The requests are too short or too close together for the load generator: ask for longer "
-        "replies or more inputs, lower the load, or raise the CPU request under resources.load in the site"
+        "replies or more inputs, lower the load, or raise the CPU request under resources.load in "
+        "the site"
     )
 
 
@@ -401,15 +402,19 @@ def _why_cut_by_edges(loads: Sequence[TenantLoad], window: Window) -> str | None
     """Describe how the window's edges distort one service's throughput, or return None."""
     if abs(error_pct := edge_error_pct(window, loads) or 0) <= MAX_EDGE_ERROR_PCT:
         return None
-    work = loads[0].work
-    unit, whose = "tokens" if work.kind == "chat" else "requests", work.service
+    unit = "tokens" if loads[0].work.kind == "chat" else "requests"
     if loads[0].phase.is_open:
         reason = f"{-error_pct:.0f}% of the {unit} came after the window: the device is overloaded"
         reason += ", or the window too short"
     else:
         reason = f"requests cut by the window's edges move {unit}_per_s by {error_pct:+.0f}%"
         reason += "; measure for longer"
-    return f"{whose}: {reason}" if whose else reason
+    return _of_service(loads, reason)
+
+
+def _of_service(loads: Sequence[TenantLoad], reason: str) -> str:
+    """Start a flag's reason with the name of these tenants' service, if the run lists services."""
+    return f"{service}: {reason}" if (service := loads[0].work.service) else reason
 
 
 def _progress_flags(load: TenantLoad, window: Window | None) -> Iterator[tuple[str, str]]:
