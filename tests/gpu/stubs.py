@@ -43,3 +43,13 @@ def write_engine_wrapper(folder, real_program):
         )
         path.chmod(0o755)
     return str(path)
+
+
+def write_vllm(folder, python):
+    """Write the stand-in for the program `vllm`, which `python` runs, and return its path."""
+    source, path = folder / "bin/vllm_stub.py", folder / "bin/vllm-stand-in"
+    source.write_bytes(Path(__file__).with_name("vllm_stub.py").read_bytes())
+    path.write_text(f'#!/bin/sh\nexec {shlex.join([str(python), str(source)])} "$@"\n')
+    for each in (source, path):
+        each.chmod(0o755)
+    return str(path)

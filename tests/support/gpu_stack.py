@@ -147,6 +147,11 @@ class GpuStack(RealStack):
         }
         self._write(f"workloads/{name}.yaml", yaml.safe_dump(workload))
 
+    def write_folder_workload(self, name, folder):
+        """Write the workload of a model's folder, with the real tokenizer of the model `tiny`."""
+        workload = {"description": name, "model": str(folder), "tokenizer": str(self.model_folder)}
+        self._write(f"workloads/{name}.yaml", yaml.safe_dump(workload))
+
     def _write(self, name, text):
         path = self.home / "templates" / name
         path.parent.mkdir(parents=True, exist_ok=True)

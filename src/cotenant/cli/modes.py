@@ -10,12 +10,13 @@ from cotenant.benchmark.deploy.manifests import tenant_objects
 from cotenant.benchmark.deploy.share_notes import notes_on_shares
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.cli.options import ConfOption, FormatOption, SetOption, read_params
+from cotenant.common.text import printable
 from cotenant.common.validation import canonical
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.site import EXAMPLE_SITES
 from cotenant.config.templates import Mode
 from cotenant.kube.pods import AttemptId
-from cotenant.reporting.formats import Format, print_note, print_rows, print_yaml
+from cotenant.reporting.formats import Format, print_rows, print_yaml
 
 
 def modes(form: FormatOption = Format.TABLE) -> None:
@@ -44,5 +45,5 @@ def render(
         given["site"] = EXAMPLE_SITES[catalogue.get(Mode, mode).device_kind]
     plan, attempt = plan_run(catalogue, mode, given), AttemptId(UUID(int=0), 1)
     for note in notes_on_shares([plan]):
-        print_note(note, sys.stderr, bullet="")
+        print(printable(note), file=sys.stderr)
     print_yaml([each for tenant in plan.tenants for each in tenant_objects(plan, attempt, tenant)])

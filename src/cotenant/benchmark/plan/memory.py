@@ -16,10 +16,12 @@ CONTEXT_MIB = 768
 _LEAST_WORKING_MIB = 512
 # CUDA graphs, and the workspaces of cuBLAS and of the attention kernels.
 _GRAPHS_AND_WORKSPACES_MIB = 768
-# vLLM's published peaks on an H100 come to 2.1 GiB for a step of 8192 tokens of a 24B model, and to
-# 38 bytes for each sampled sequence and word of the vocabulary, of which the largest have 262,144.
-_STEP_TOKENS_PER_MIB = 4
-_SAMPLER_MIB_PER_SEQUENCE = 10
+# vLLM's published peak for a step of a 24B model on an H100. Another model's is taken to follow its
+# width, which grows with about the cube root of its weights.
+_KNOWN_STEP_MIB, _KNOWN_STEP_TOKENS, _KNOWN_WEIGHTS_MIB = 2171, 8192, 45834
+# The other published peaks come to 38 bytes for each sampled sequence and word of the vocabulary.
+# The largest vocabularies have 262,144 words, and Whisper's has 51,866.
+_SAMPLER_MIB_PER_SEQUENCE = {"chat": 10, "transcription": 2}
 # A process's own code and buffers on a CPU.
 _LLAMACPP_MIB, _PYTORCH_MIB = 256, 1024
 
@@ -81,6 +83,7 @@ def working_memory_mib(
             # PyTorch computes in 32 bits on a CPU, which doubles weights that are stored in 16.
             return _PYTORCH_MIB // 4, _PYTORCH_MIB + weights_mib
         return _LLAMACPP_MIB // 4, _LLAMACPP_MIB
-    sampled = sequences if kind in ("chat", "transcription") else 0
-    step_mib = batch_tokens // _STEP_TOKENS_PER_MIB + sampled * _SAMPLER_MIB_PER_SEQUENCE
-    return _LEAST_WORKING_MIB, _GRAPHS_AND_WORKSPACES_MIB + step_mib
+    width = (weights_mib / _KNOWN_WEIGHTS_MIB) ** (1 / 3)
+    step_mib = math.ceil(_KNOWN_STEP_MIB * width * batch_tokens / _KNOWN_STEP_TOKENS)
+    sampler_mib = sequences * _SAMPLER_MIB_PER_SEQUENCE.get(kind, 0)
+    return _LEAST_WORKING_MIB, _GRAPHS_AND_WORKSPACES_MIB + step_mib + sampler_mib
