@@ -41,7 +41,7 @@ def render(
 
         catalogue = catalogue_with_connections()
     else:
-        catalogue = Catalogue()
+        catalogue = Catalogue(reads_any_folder=True)
         given["site"] = EXAMPLE_SITES[catalogue.get(Mode, mode).device_kind]
     plan, attempt = plan_run(catalogue, mode, given), AttemptId(UUID(int=0), 1)
     for note in notes_on_shares([plan]):
