@@ -79,8 +79,11 @@ class Model:
     def weights_bytes(self):
         """The size of the loaded weights, of which those in 32 bits are cast to 16."""
         content = (self.folder / "model.safetensors").read_bytes()
-        tensors = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")]).values()
-        return sum(math.prod(each["shape"]) * (2 - ("F8" in each["dtype"])) for each in tensors)
+        tensors = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        tensors.pop("__metadata__", None)
+        return sum(
+            math.prod(each["shape"]) * (2 - ("F8" in each["dtype"])) for each in tensors.values()
+        )
 
     @property
     def block_bytes(self):

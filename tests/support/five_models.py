@@ -4,17 +4,13 @@ Each has the settings of its architecture and a safetensors header of about its 
 weights, so that it can be planned without the hub.
 """
 
-import json
-
 import yaml
 from huggingface_hub import constants
 
 from cotenant.common.paths import bundled_dir
+from tests.support import model_hub
 
 EXAMPLE = bundled_dir() / "include/examples/five-services.yaml"
-COMMIT = "5" * 40
-_BYTES = {"F8_E4M3": 1, "BF16": 2, "F16": 2, "F32": 4}
-_CHAT = {"tokenizer_config.json": {"chat_template": "{{ messages }}"}}
 _POOLED = {
     "modules.json": [{"type": "sentence_transformers.models.Pooling"}],
     "sentence_bert_config.json": {"max_seq_length": 512},
@@ -38,12 +34,12 @@ MODELS = {
     "Qwen/Qwen3-8B-FP8": (
         _config("Qwen3ForCausalLM", "qwen3", 36, 4096, 32, 40960, 151936, num_key_value_heads=8)
         | {"head_dim": 128, "quantization_config": {"quant_method": "fp8"}},
-        _CHAT,
+        {},
         {"F8_E4M3": 6946, "BF16": 1245},
     ),
     "Qwen/Qwen2.5-0.5B-Instruct": (
         _config("Qwen2ForCausalLM", "qwen2", 24, 896, 14, 32768, 151936, num_key_value_heads=2),
-        _CHAT,
+        {},
         {"BF16": 494},
     ),
     "BAAI/bge-large-en-v1.5": (
@@ -82,28 +78,19 @@ def five_services():
 
 
 def write_model(folder, hub_id):
-    """Write one of `MODELS` into a folder, and return that folder."""
+    """Write one of `MODELS` into a folder, and return its path."""
     config, others, millions = MODELS[hub_id]
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, content in ({"config.json": config} | others).items():
-        (folder / name).write_text(json.dumps(content))
-    header, end = {}, 0
-    for dtype, count in millions.items():
-        start, end = end, end + count * 10**6 * _BYTES[dtype]
-        tensor = {"dtype": dtype, "shape": [count, 10**6], "data_offsets": [start, end]}
-        header[f"model.{dtype}.weight"] = tensor
-    text = json.dumps(header).encode()
-    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text)
-    return folder
+    tensors = {f"model.{dtype}.weight": (dtype, count, 10**6) for dtype, count in millions.items()}
+    return model_hub.write_model(folder, model_hub.model_files(config, tensors, **others))
 
 
 def use_five_models(folder, monkeypatch):
     """Make `folder` the offline hub cache of this process and its children, with `MODELS` in it."""
     for hub_id in MODELS:
         repository = folder / f"models--{hub_id.replace('/', '--')}"
-        write_model(repository / "snapshots" / COMMIT, hub_id)
+        write_model(repository / "snapshots" / model_hub.COMMIT, hub_id)
         (repository / "refs").mkdir(exist_ok=True)
-        (repository / "refs/main").write_text(COMMIT)
+        (repository / "refs/main").write_text(model_hub.COMMIT)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(folder))
     monkeypatch.setenv("HF_HUB_CACHE", str(folder))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

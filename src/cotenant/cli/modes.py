@@ -9,7 +9,7 @@ import typer
 from cotenant.benchmark.deploy.manifests import tenant_objects
 from cotenant.benchmark.deploy.share_notes import notes_on_shares
 from cotenant.benchmark.plan.build import plan_run
-from cotenant.cli.options import ConfOption, FormatOption, SetOption, read_params
+from cotenant.cli.options import ConfOption, FormatOption, SetOption, read_run_params
 from cotenant.common.text import printable
 from cotenant.common.validation import canonical
 from cotenant.config.catalogue import Catalogue
@@ -34,7 +34,7 @@ def render(
     assignments: SetOption = None,
 ) -> None:
     """Print a mode's tenant pods as YAML, for an example site unless you set one."""
-    given = read_params(conf, assignments)
+    given = read_run_params(conf, assignments)
     if "site" in map(canonical, given):
         # Imported here, since it loads the stack's libraries and most calls name no site.
         from cotenant.stack.connections import catalogue_with_connections

@@ -6,9 +6,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 from cotenant.benchmark.deploy.deployment import AttemptPods
+from cotenant.benchmark.steps import evidence
 from cotenant.benchmark.steps.evidence import _saturate
 from tests.support.builders import ATTEMPT, gpu_plan
-from tests.support.stub_server import serving
+from tests.support.five_models import five_services, use_five_models
+from tests.support.stub_server import serving, stub_server
 
 REPLIES, PER_CONNECTION = 200, 20
 
@@ -47,3 +49,17 @@ def test_clients_keep_their_port_forwards_and_replace_those_that_the_server_drop
     assert len(set(prompts)) >= REPLIES
     assert len(forwards) < 2 * REPLIES / PER_CONNECTION
     assert {each.fileno() for each in forwards} == {-1}
+
+
+def test_an_embedder_gets_texts_that_fit_its_context_and_a_job_gets_nothing(tmp_path, monkeypatch):
+    use_five_models(tmp_path, monkeypatch)
+    services = [five_services()[2] | {"input_tokens": 40}, "tiny-training"]
+    plan = gpu_plan("hami", core_limit=True, execution="eager", services=services)
+    cluster = SimpleNamespace(connect=lambda *_: socket.create_connection(server.server_address))
+    attempt = SimpleNamespace(plan=plan, pods=AttemptPods(cluster, plan, ATTEMPT))
+    with stub_server(fails=lambda count: count > 8, reply_s=0) as server:
+        assert "HTTP 500" in _saturate(attempt, plan.tenants[0])
+        assert set(server.paths) == {"/v1/embeddings"}
+        assert {len(text.split()) for body in server.bodies for text in body["input"]} == {30}
+        monkeypatch.setattr(evidence, "SOLO_LOAD_S", 0)
+        assert _saturate(SimpleNamespace(plan=plan, pods=None), plan.tenants[1]) is None
