@@ -43,6 +43,8 @@ _FORWARDED = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 # Kubernetes shows this file's text in the status of a container that has ended.
 _TERMINATION_LOG = Path("/dev/termination-log")
 _DRAIN_LIMIT_S = 2
+# After a pause of this length, a line without an end is read as far as it goes.
+_PAUSE_S = 0.02
 
 
 class Progress:
@@ -137,7 +139,8 @@ def follow(output: int, counter: StepCounter, progress: Progress, ended: threadi
         unfinished = unfinished[:_LONGEST_LINE]
         for line in filter(None, lines):
             counter.read(_TERMINAL_CODE.sub("", line[:_LONGEST_LINE]))
-        counter.read(_TERMINAL_CODE.sub("", unfinished), is_whole=False)
+        if unfinished and not select.select([output], [], [], _PAUSE_S)[0]:
+            counter.read(_TERMINAL_CODE.sub("", unfinished), is_whole=False)
         if counter.steps is not None:
             progress.add(time_ns, counter.steps)
         _log(chunk)

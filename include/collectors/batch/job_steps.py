@@ -19,6 +19,7 @@ _NAMED = re.compile(
 _BAR = re.compile(
     r"(?:^|[|%])\s{0,9}(\d{1,15})/(\d{1,15})(?![\w./])|(?<!\S)(\d{1,15})(?:it|step|batch) \["
 )
+_BAR_TIME = re.compile(r" \[\d+:\d\d")
 _BAR_UNIT = re.compile(r", +[\d.?]+ ?(?:s/([A-Za-z]+)|([A-Za-z]+)/s)")
 _STEP_UNITS = ("it", "iter", "iters", "step", "steps", "batch", "batches")
 _WORD = re.compile(r"(?<![a-z\d])(?!nan|inf\b)[a-z]{2,}(?![a-z\d])")
@@ -46,9 +47,16 @@ class _Counter:
     """One counter of the log, added up over its restarts."""
 
     last: Reading
-    steps: int
+    # The steps since the first reading, and the most that one reading has added.
+    steps: int = 0
     stride: int = 1
     rises: int = 0
+
+    @property
+    def unseen(self) -> int | None:
+        """The steps up to the counter's end, if that is so near that they may have had no line."""
+        left = self.last.total - self.last.value if self.last.total else -1
+        return left if 0 <= left <= 2 * self.stride else None
 
     def advance(self, reading: Reading) -> int:
         """Take the counter's next value, and return how many steps that adds."""
@@ -60,10 +68,8 @@ class _Counter:
             # A line about an earlier step, such as that of a checkpoint, is no new epoch.
             return 0
         else:
-            # An epoch's last steps may have had no line. If it was cut short, they were never done.
-            unseen = (last.total or last.value) - last.value
-            unseen = unseen if 0 <= unseen <= 2 * self.stride else 0
-            added = max(unseen + reading.value, 0 if reading.is_bar else 1)
+            # A named counter that starts again at 0 has done a step, and a bar has not.
+            added = max((self.unseen or 0) + reading.value, 0 if reading.is_bar else 1)
         self.last, self.steps, self.rises = reading, self.steps + added, self.rises + bool(added)
         return added
 
@@ -93,13 +99,13 @@ class StepCounter:
             if is_whole and self._pattern.search(line):
                 self.steps, self.chosen_in = (self.steps or 0) + 1, self.chosen_in or line
             return
-        found = (
-            self._pattern.search(line)
-            if self._pattern
-            else _BAR.search(line) or _NAMED.search(line)
-        )
-        # A number at the very end may have more digits to come.
-        if not found or (not is_whole and found.end(found.lastindex or 0) == len(line)):
+        if self._pattern:
+            found = self._pattern.search(line)
+        else:
+            # A bar may show a `step=` of its own after its times.
+            first, second = (_BAR, _NAMED) if _BAR_TIME.search(line) else (_NAMED, _BAR)
+            found = first.search(line) or second.search(line)
+        if not found:
             return
         if reading := _stated(found) if self._pattern else _usual(found):
             self._take(reading, line)
@@ -113,19 +119,20 @@ class StepCounter:
             return
         if len(self._candidates) >= _MOST_CANDIDATES:
             del self._candidates[next(iter(self._candidates))]
-        candidate = self._candidates.setdefault(reading.counter, _Counter(reading, reading.value))
+        candidate = self._candidates.setdefault(reading.counter, _Counter(reading))
         candidate.advance(reading)
         if followed is None:
             # A number that never rises, such as a printed setting, is no counter.
             if not (candidate.rises or self._pattern):
                 return
-            self.steps = candidate.steps
+            self.steps = reading.value
         else:
-            # The first bar may have been that of preparing the data.
-            is_finished = followed.last.is_bar and followed.last.value == followed.last.total
+            # That bar may have been for preparing the data, or for an epoch of another length.
+            is_finished = followed.last.is_bar and followed.unseen is not None
             is_training = _has(_TRAINING, reading.counter) or not reading.is_bar
             if not (is_finished and is_training and candidate.rises >= _RISES_TO_TAKE_OVER):
                 return
+            self.steps = (self.steps or 0) + candidate.steps
         self._followed, self.chosen_in = candidate, line
         self._candidates.clear()
 
@@ -156,10 +163,10 @@ def _usual(found: re.Match[str]) -> Reading | None:
     is_other = _has(_EVALUATION, words[:3]) or _has(_OTHER_WORK, words[:3])
     if is_other or (unit and (unit[1] or unit[2]).lower() not in _STEP_UNITS):
         return None
-    if not words:
-        return Reading((str(total),), value, total, is_bar=True)
-    # Epochs may differ in length, and a description may gain words once there is a loss to show.
-    return Reading(("bar", words[0]), value, total, True) if _has(_TRAINING, words) else None
+    if words and not _has(_TRAINING, words):
+        return None
+    # A title may gain words once there is a loss to show.
+    return Reading((str(total), *words[:1]), value, total, is_bar=True)
 
 
 def _has(pattern: re.Pattern[str], words: tuple[str, ...]) -> bool:

@@ -92,7 +92,7 @@ def recognise(words: Sequence[str], values: Mapping[str, str]) -> Server | None:
         env |= dict(_ASSIGNMENT.findall(rest.pop(0)))
     if not (server := _find_server(rest)):
         return None
-    if script.before.strip() or script.shell[1:] != ["-c"]:
+    if script.before or script.shell[1:] != ["-c"]:
         # The shell stays for what it does first, and hands the plan's flags on to the server.
         text = f'{script.before}exec {shlex.join(server.command)} "$@"'
         server = server._replace(command=[*script.shell, text, "sh"])

@@ -49,20 +49,20 @@ def last_command(command: Sequence[str], env: Mapping[str, str]) -> Script | Non
     if not re.fullmatch(r"-[a-z]*c[a-z]*", shell[-1]):
         return None
     last: list[re.Match[str]] = []
-    has_ended = True
+    has_ended, commands = True, 0
     for token in _TOKEN.finditer(script):
         if token["word"] or token["other"]:
-            last = [] if has_ended else last
+            last, commands = ([], commands + 1) if has_ended else (last, commands)
             last.append(token)
         has_ended = bool(token["end"]) or (has_ended and bool(token["space"]))
     if not last or any(token["other"] for token in last):
         return None
-    before = script[: last[0].start()]
+    before = script[: last[0].start()] if commands > 1 else ""
     assigned = set(re.findall(r"\b(\w+)=", before))
     # The script may `source` a file or set a variable, so what it names may have another value.
     known = {name: value for name, value in env.items() if name not in assigned}
     try:
-        words = [word for token in last for word in _words(token[0], known, bool(before.strip()))]
+        words = [word for token in last for word in _words(token[0], known, bool(before))]
     except _UnknownValueError:
         return None
     return Script(shell, before, words)
