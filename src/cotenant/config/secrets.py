@@ -187,7 +187,7 @@ def _credentials(model: BaseModel) -> dict[str, str]:
 
 def _in_own_pod(workload: Workload) -> Iterator[str]:
     """Yield the credentials in a workload's command, its `container` and its init containers."""
-    main = workload.container | {"command": workload.command, "args": workload.args}
+    main: dict[str, Any] = workload.container | {"command": workload.command, "args": workload.args}
     for container in (main, *workload.pod.get("initContainers", [])):
         variables = [(e["name"], str(e.get("value", ""))) for e in container.get("env", [])]
         words = [str(word) for key in ("command", "args") for word in container.get(key) or []]

@@ -32,6 +32,7 @@ from cotenant.benchmark.plan.serving import (
 )
 from cotenant.benchmark.plan.shares import Grant, Portion, divide
 from cotenant.common.errors import InputError
+from cotenant.common.validation import canonical
 from cotenant.config.expressions import fill, merge
 from cotenant.config.site import GIVES_EVERY_GPU
 from cotenant.config.templates import Installed, NodeTarget
@@ -343,6 +344,12 @@ def _build_tenant(
     plan = plan.for_tenant_at(portion.index)
     mode, engine = plan.mode, plan.engine
     in_mode, in_engine = f"mode {mode.name}", f"engine {engine.name}"
+    own = plan.workload
+    if own.command and canonical(own.engine or engine.name) != canonical(engine.name):
+        raise InputError(
+            f"engine: the workload {own.name} has a `command` for {own.engine}, which may not take "
+            f"the flags of {engine.name}. Choose {own.engine}, or change the workload's `engine`"
+        )
     grant = Grant.of_mode(fill(mode.grant, names, in_mode), plan.site.device, portion, in_mode)
     serving = size_engine(
         plan.params, plan.workload, engine, plan.suite, portion, grant, plan.trace

@@ -58,7 +58,7 @@ _REASONS = {
     "cores": "the mode decides the cores",
     "device": "the mode decides the device",
     "gpus": "a tenant has one GPU",
-    "kind": "the workload's `kind` decides that",
+    "kind": "the workload's `kind` decides that; if it has none, the model's files do",
     "access": "the load generator sends plain HTTP to the usual paths, without a key",
 }
 
@@ -87,7 +87,7 @@ def recognise(words: Sequence[str], values: Mapping[str, str]) -> Server | None:
     """Return the known server that a command starts, or None. `values` are its variables."""
     if not (script := last_command(words, values)):
         return _find_server(words)
-    rest, env = list(script.words), {}
+    rest, env = list(script.words), dict[str, str]()
     while rest and (rest[0] == "exec" or _ASSIGNMENT.fullmatch(rest[0])):
         env |= dict(_ASSIGNMENT.findall(rest.pop(0)))
     if not (server := _find_server(rest)):

@@ -1,6 +1,7 @@
 """Workloads that are made from users' own Kubernetes objects, and the pods that they become."""
 
 import json
+from itertools import pairwise
 from pathlib import Path
 from uuid import UUID
 
@@ -74,7 +75,7 @@ def test_the_pod_keeps_the_users_parts_and_has_only_the_modes_sharing(planned, c
     [usual], [container] = ours["spec"]["containers"], theirs["spec"]["containers"]
     command = container["command"][container["command"].index("--") + 1 :]
     assert command[:3] == ["/opt/venv/bin/vllm", "serve", "/models/assistant"]
-    values = dict(zip(command, command[1:], strict=False))
+    values = dict(pairwise(command))
     assert (values["--port"], values["--served-model-name"]) == ("9000", "assistant")
     assert values["--gpu-memory-utilization"] == str(plan.tenants[1].serving.fraction_of_total)
     assert values["--chat-template"] == "/etc/chat/a b.jinja"
@@ -191,6 +192,11 @@ def test_any_other_server_keeps_its_whole_command(planned, command):
     plan = planned("mps", {"model": "mine"}, mine=content)
     assert [tenant.command for tenant in plan.tenants] == [command, command]
     assert (plan.engine.port, plan.workload.served_name) == (80, "org/m")
+
+
+def test_a_command_gets_no_flags_of_another_engine(planned, chart):
+    with pytest.raises(InputError, match="has a `command` for vllm"):
+        planned("hami", {"model": "mine", "engine": "sglang"}, mine=chart)
 
 
 def test_a_job_is_a_batch_workload_whose_references_kubernetes_still_fills_in(planned):
