@@ -70,6 +70,10 @@ COMMANDS = {
         "Write a one-file check for any machine with an NVIDIA GPU, or judge what it recorded.",
     ),
     "run": ("running", "Trigger a DAG through Airflow's REST API."),
+    "measure": (
+        "measure",
+        "Load servers that already run, together, and store the result. Needs no Kubernetes.",
+    ),
     "stop": (
         "running",
         "Stop a study, a run, a power run, probes or a sweep, and wait for its teardown.",

@@ -9,12 +9,15 @@ PLACEMENT_DAG_ID = "placement_sweep"
 BURST_DAG_ID = "burst_sweep"
 POWER_DAG_ID = "power_model"
 PROBE_DAG_ID = "node_probe"
+ENDPOINTS_DAG_ID = "measure_endpoints"
 SWEEP_DAG_IDS = (PLACEMENT_DAG_ID, BURST_DAG_ID)
-OTHER_DAG_IDS = (POWER_DAG_ID, PROBE_DAG_ID, *SWEEP_DAG_IDS, JANITOR_DAG_ID)
+OTHER_DAG_IDS = (POWER_DAG_ID, PROBE_DAG_ID, ENDPOINTS_DAG_ID, *SWEEP_DAG_IDS, JANITOR_DAG_ID)
 # The simulators' pseudo-mode, in which any share can be had and sharing costs nothing.
 IDEAL_MODE = "ideal"
 # The mode of servers that others have started. How they share a device is not known.
 EXTERNAL_MODE = "external"
+# The device kind of such a run, and its device unless the user has given a label.
+UNKNOWN_DEVICE = "unknown"
 _BENCH_PREFIX = "bench_"
 
 

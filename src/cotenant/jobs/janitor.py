@@ -70,7 +70,9 @@ class Unfinished:
         self._engine = engine
 
     def runs(self) -> list[OpenRun]:
+        """Return the running runs that belong to a DAG run, which those of a command do not."""
         query = select(*(runs.c[name] for name in OpenRun._fields)).filter_by(status="running")
+        query = query.where(runs.c.dag_id.is_not(None))
         with self._engine.connect() as connection:
             return [OpenRun(*row) for row in connection.execute(query)]
 
@@ -116,7 +118,7 @@ class Unfinished:
             .where(node_jobs.c.status == "running", probe_pods.c.node.is_not(None))
         )
         of_jobs = select(node_jobs.c.site, node_jobs.c.node)
-        every = query.where(~from_elsewhere).union(of_jobs, probed)
+        every = query.where(~from_elsewhere, runs.c.node.is_not(None)).union(of_jobs, probed)
         with self._engine.connect() as connection:
             return sorted((row[0], row[1]) for row in connection.execute(every))
 

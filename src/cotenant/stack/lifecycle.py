@@ -22,6 +22,7 @@ from cotenant.common.errors import CotenantError, InputError
 from cotenant.common.paths import command_name, home_dir
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.identity import (
+    ENDPOINTS_DAG_ID,
     JANITOR_DAG_ID,
     POWER_DAG_ID,
     PROBE_DAG_ID,
@@ -31,6 +32,7 @@ from cotenant.config.identity import (
     warehouse_id,
 )
 from cotenant.config.site import EMBEDDED_GPU_SITE, Site
+from cotenant.endpoints.commands import live_commands, stop_command
 from cotenant.exchange.upgrade import migrate
 from cotenant.jobs.janitor import Unfinished, clean_up_node
 from cotenant.kube.client import Cluster
@@ -83,6 +85,7 @@ _ACTIVE = """
 _KINDS = {
     STUDY_DAG_ID: ("study", "keeps its verified points, and measures the rest"),
     POWER_DAG_ID: ("power run", "starts its recording again, unless that had ended"),
+    ENDPOINTS_DAG_ID: ("run", "keeps its valid points, and measures the rest"),
     PROBE_DAG_ID: ("probe run", "keeps the probes that succeeded, and runs the rest"),
     **dict.fromkeys(SWEEP_DAG_IDS, ("sweep", "keeps its stored cases, and simulates the rest")),
 }
@@ -178,11 +181,22 @@ def down() -> None:
     ):
         # These run in reverse order, and one that fails does not hold up the rest.
         stops.callback(postgres.stop_postgres)
+        stops.callback(_stop_commands)
         stops.callback(local_node().stop)
         stops.callback(stop_airflow)
         was_up = any(daemon(name).pid() or daemon(name).has_died() for name in AIRFLOW_DAEMONS)
         if (was_up or _unfinished_down_marker().exists()) and (state := StackState.load()):
             _suspend_work(state)
+
+
+def _stop_commands() -> None:
+    """Stop each `measure` that stores into the embedded warehouse, while it can close its run."""
+    if (state := StackState.load()) and not needs_start(POSTGRES):
+        warehouse = engine_at(state.database_url(WAREHOUSE_ROLE))
+        with suppress(psycopg.Error, SQLAlchemyError):  # Postgres is to be stopped in any case.
+            for run_id in live_commands(warehouse):
+                say(f"Stopping the measurement {run_id.hex[:8]}, which keeps its finished points")
+                stop_command(warehouse, run_id)
 
 
 def _suspend_work(state: StackState) -> None:
@@ -229,6 +243,9 @@ def running_warehouse() -> StackState:
         if needs_start(POSTGRES):
             start_warehouse(state)
             say(f"It stays up until: {command_name()} down")
+        # This closes the runs of killed commands. Whoever uses the warehouse next reports an outage.
+        with suppress(psycopg.Error, SQLAlchemyError):
+            live_commands(engine_at(state.database_url(WAREHOUSE_ROLE)))
         return state
 
 
@@ -469,7 +486,8 @@ class HeldNodes:
         )
         with self._warehouse.connect() as connection:
             names = set(connection.scalars(sites_of_runs.union(select(chosen).where(is_open))))
-        names |= {row.site for row in (*self._unfinished.runs(), *self._unfinished.jobs())}
+        rows = (*self._unfinished.runs(), *self._unfinished.jobs())
+        names |= {row.site for row in rows if row.dag_id != ENDPOINTS_DAG_ID}
         return sorted(filter(None, names))
 
     def _still_held(self, name: str, error: Exception) -> str:

@@ -25,6 +25,7 @@ from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.serving import prefix_caching
 from cotenant.common.errors import CotenantError, CutOffError
 from cotenant.config.faults import FaultCase
+from cotenant.config.identity import UNKNOWN_DEVICE
 from cotenant.config.levels import Level
 from cotenant.jobs.interruptions import Ending
 from cotenant.warehouse.connection import retry_on_disconnect
@@ -41,15 +42,20 @@ class RunRow:
         self._this_run = runs.c.run_id == run_id
 
     def open_attempt(
-        self, plan: RunPlan, dag_id: str, dag_run_id: str, fingerprints: Mapping[str, str]
+        self,
+        plan: RunPlan,
+        dag_id: str | None,
+        dag_run_id: str | None,
+        fingerprints: Mapping[str, str],
+        described: dict[str, object] | None = None,
     ) -> int:
         """Start the run's next attempt, and return its number. The first attempt creates the run.
 
         It raises an error if the settings or the files' `fingerprints` differ from an earlier
-        attempt's.
+        attempt's. `described` takes the place of `describe_run`.
         """
         running = {"status": "running", "failure": None, "ended_at": None}
-        described = describe_run(plan)
+        described = described or describe_run(plan)
         with self._engine.begin() as connection:
             self._require_same_setup(connection, described["settings"], fingerprints)
             slot = connection.execute(
@@ -233,7 +239,7 @@ class RunRow:
         problems = [f"{level.phase}: {problem}" for level, problem in measured if problem]
         if len(measured) < run.planned_points:
             problems.insert(0, f"only {len(measured)} of {run.planned_points} points were measured")
-        elif not verified and not problems:
+        elif not (verified or problems or run.device_kind == UNKNOWN_DEVICE):
             problems.append(_NOT_PROVEN)
         tried = self._fault_trials(connection)
         if len(tried) < run.planned_fault_trials:
@@ -252,11 +258,13 @@ class RunRow:
     ) -> list[tuple[Level, str]]:
         """Return the load level of each stored point, and why it is invalid, or '' if it is valid.
 
-        Superseded points are left out. The flags in `excused` do not count as problems.
+        Superseded points are left out. The flags in `excused` do not count as problems. A run on
+        servers that others have started claims no mode, and so needs no proof.
         """
         rows = connection.execute(
-            select(points, attempts.c.verified)
+            select(points, attempts.c.verified, runs.c.device_kind)
             .join_from(points, attempts)
+            .join(runs, runs.c.run_id == points.c.run_id)
             .where(points.c.run_id == self._run_id, ~points.c.superseded)
             .order_by(points.c.trial, points.c.load)
         )
@@ -264,7 +272,7 @@ class RunRow:
             (
                 Level(row.trial, row.load, row.arrival),
                 _failure_reasons(row.arrival, row.flags, excused)
-                or ("" if row.verified else _NOT_PROVEN),
+                or ("" if row.verified or row.device_kind == UNKNOWN_DEVICE else _NOT_PROVEN),
             )
             for row in rows
         ]
@@ -334,11 +342,7 @@ def describe_run(plan: RunPlan) -> dict[str, object]:
         "model": ",".join(each.name for each in workloads),
         "model_revision": ",".join(each or "" for each in revisions) if any(revisions) else None,
         "engine": ",".join(dict.fromkeys(each.engine.name for each in plans)),
-        "prefix_caching": any(
-            prefix_caching(each.engine, each.suite, each.params)
-            for each in map(plan.for_tenant_at, range(plan.params.tenants))
-            if each.workload.kind == "chat"
-        ),
+        "prefix_caching": _has_prefix_cache(plan),
         "load_shares_device": plan.site.load_shares_device,
         "tenants": plan.params.tenants,
         "usable_cores": plan.usable_cores,
@@ -347,6 +351,17 @@ def describe_run(plan: RunPlan) -> dict[str, object]:
         "settings": plan.settings,
         "trace_left_out": plan.trace.left_out if plan.trace else None,
     }
+
+
+def _has_prefix_cache(plan: RunPlan) -> bool | None:
+    """Tell whether any chat tenant has a prefix cache, or return None if that is not known."""
+    tenants = map(plan.for_tenant_at, range(plan.params.tenants))
+    chats = [each for each in tenants if each.workload.kind == "chat"]
+    # No flag of ours reaches a user's own command.
+    known = [each for each in chats if each.engine.name != "custom"]
+    if any(prefix_caching(each.engine, each.suite, each.params) for each in known):
+        return True
+    return False if len(known) == len(chats) else None
 
 
 class SearchRows:

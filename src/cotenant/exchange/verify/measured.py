@@ -40,6 +40,7 @@ from cotenant.common.strict_json import decode_json
 from cotenant.config.faults import HOGS, FaultCase
 from cotenant.config.levels import Level, level_of
 from cotenant.config.services import Slo
+from cotenant.endpoints.plan import ExternalPlan
 from cotenant.exchange.bundle.contents import Contents, raw_file, table_file
 from cotenant.exchange.verify.findings import Findings
 from cotenant.kube.pods import WATCHER
@@ -75,7 +76,10 @@ class _AttemptCheck:
         self._folder = raw_file(key | {"name": ""})
         self._requests, self._samples = contents.large["requests"], contents.large["device_samples"]
         stated = json.loads(contents.raw(contents.row("artifacts", **key, name="plan.json")))
-        self._plan = RunPlan.parse(stated, "plan.json")
+        is_external = "servers" in stated
+        self._plan = (
+            ExternalPlan.from_stored(stated) if is_external else RunPlan.parse(stated, "plan.json")
+        )
         # The first release stored fewer metrics. Its plans are known by their lack of this param.
         self._is_first_release = "slo_ttft_ms" not in stated["params"]
         self._predates_services = "services" not in stated["params"]
@@ -124,7 +128,8 @@ class _AttemptCheck:
         """Report where the stored row of `runs` differs from the attempt's `plan.json`."""
         plan, run = self._plan, self._contents.row("runs", run_id=self._key["run_id"])
         settings = {name: plan.settings.get(name) for name in run["settings"]}
-        planned = describe_run(plan) | {"settings": settings}
+        described = plan.describe() if isinstance(plan, ExternalPlan) else describe_run(plan)
+        planned = described | {"settings": settings}
         # Some modes leave the choice of GPUs to the cluster, so any of the site's is accepted.
         if set(run["device"].split(",")) <= {device.name for device in plan.site.devices}:
             del planned["device"]

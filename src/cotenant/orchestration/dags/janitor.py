@@ -10,6 +10,7 @@ from cotenant.benchmark.store.runs import RunRow
 from cotenant.common.errors import CotenantError
 from cotenant.config.identity import JANITOR_DAG_ID, STUDY_DAG_ID
 from cotenant.config.job_plans import JOB_KINDS
+from cotenant.endpoints.commands import live_commands
 from cotenant.jobs.interruptions import latest_ending
 from cotenant.jobs.janitor import Janitor, Unfinished
 from cotenant.jobs.node_job import JobRow
@@ -69,6 +70,7 @@ def clear_nodes_and_rows(janitor: Janitor) -> None:
         if isinstance(row, RunRow):
             judge(warehouse, job.run_id)
         logger.warning("Closed the run %s (%s)", job.run_id, job.dag_run_id)
+    live_commands(warehouse)
     janitor.lift_autoscaler_marks()
     _close_studies_and_sweeps(janitor)
     if problems:

@@ -1,0 +1,128 @@
+"""The params of a measurement of running servers, which are those of a run that concern the load."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import BeforeValidator, Field
+
+from cotenant.common.errors import InputError
+from cotenant.common.validation import Model, canonical, match_keys, match_name
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.endpoints import MAX_ENDPOINTS, Endpoint
+from cotenant.config.fields import as_list
+from cotenant.config.identity import UNKNOWN_DEVICE
+from cotenant.config.params import GPU_ONLY_PARAMS, PROBE_PARAMS, Name, RunParams
+from cotenant.config.site import Site
+
+# These say how cotenant deploys its own servers, or what it does to them.
+DEPLOYMENT_PARAMS = frozenset(
+    {"site", "engine", "share", "prefix_caching", "faults", "victims", "fault_trials", "isolation"}
+    | GPU_ONLY_PARAMS
+    | PROBE_PARAMS
+)
+# Values for a run's required params, so that those which were given can be checked alone.
+_FILLERS = {"site": "any", "model": "any", "engine": "any", "suite": "any", "share": 1, "seed": 1}
+_FILLERS |= dict.fromkeys(
+    ("tenants", "concurrency", "duration_s", "trials", "input_tokens", "output_tokens"), 2
+)
+
+
+class MeasureParams(Model):
+    """The params that a measurement of running servers adds to those of a run."""
+
+    force_output_length: bool = Field(
+        default=True,
+        title="Force the length of replies",
+        description="Whether chat requests carry ignore_eos and min_tokens. Without them, Output "
+        "tokens is only a limit, and replies end where the model ends them.",
+    )
+    device: str = Field(
+        default=UNKNOWN_DEVICE,
+        pattern=r"^\w[\w .+-]*$",
+        max_length=63,
+        title="Device",
+        description="A label for what the servers run on. It is stored, and not checked.",
+    )
+
+
+class SiteParams(Model):
+    """The params by which the DAG `measure_endpoints` names its servers."""
+
+    site: Name | None = Field(
+        default=None, title="Site", description="The site whose file lists the endpoints."
+    )
+    endpoints: Annotated[
+        list[Name], BeforeValidator(lambda value: [] if value is None else as_list(value))
+    ] = Field(
+        default=[],
+        max_length=MAX_ENDPOINTS,
+        title="Endpoints",
+        description="The names of the site's endpoints to load together, such as chat, embedder.",
+    )
+
+
+class MeasureRequest(NamedTuple):
+    """The servers to load together, with the params that the user has given."""
+
+    endpoints: Sequence[Endpoint]
+    options: MeasureParams
+    # The given params of a run, which can be completed only once the servers have been asked.
+    given: Mapping[str, Any]
+    site: Site | None = None
+
+
+def measure_request(
+    endpoints: Sequence[Endpoint], given: Mapping[str, Any], site: Site | None = None
+) -> MeasureRequest:
+    """Check the params as far as is possible without the servers, or raise `InputError`."""
+    if len(endpoints) > MAX_ENDPOINTS:
+        raise InputError(f"{len(endpoints)} servers are given, and the limit is {MAX_ENDPOINTS}")
+    for name in sorted(DEPLOYMENT_PARAMS.intersection(map(canonical, given))):
+        raise InputError(f"{name}: it needs servers that cotenant starts itself; leave it out")
+    valid = {*RunParams.model_fields, *MeasureParams.model_fields} - DEPLOYMENT_PARAMS
+    params = match_keys("param", given, valid)
+    own = {name: params.pop(name) for name in MeasureParams.model_fields if name in params}
+    # These two may name a file, which the plan reads.
+    plain = {name: value for name, value in params.items() if name not in ("services", "dataset")}
+    parsed = RunParams.parse(_FILLERS | plain, "bad param")
+    counts = {"tenants": parsed.tenants if "tenants" in params else 0, "models": len(parsed.models)}
+    for name, count in counts.items():
+        if count not in (0, len(endpoints)):
+            raise InputError(
+                f"{name}: {count}, but each server is one tenant, and there are {len(endpoints)}"
+            )
+    params |= {name: getattr(parsed, name) for name in ("model", "models") if name in params}
+    return MeasureRequest(endpoints, MeasureParams.parse(own, "bad param"), params, site)
+
+
+def site_request(catalogue: Catalogue, given: Mapping[str, Any]) -> MeasureRequest:
+    """Check the params of the DAG `measure_endpoints`, or raise `InputError`.
+
+    Only names are taken, since someone who may trigger a DAG must not be able to send requests,
+    or a key, to any address that a worker can reach.
+    """
+    naming = {k: v for k, v in given.items() if canonical(k) in SiteParams.model_fields}
+    if any(mark in str(list(naming.values())) for mark in ":/@"):
+        raise InputError(
+            "endpoints: give names from the site's `endpoints`, and no URL. For any other server, "
+            "use: cotenant measure URL"
+        )
+    named = SiteParams.parse(naming, "bad param")
+    site = catalogue.get(Site, named.site) if named.site else _only_site(catalogue)
+    if not site.endpoints:
+        raise InputError(f"the site {site.name} lists no `endpoints`; its owner can add them")
+    if not named.endpoints and len(site.endpoints) > 1:
+        raise InputError(f"endpoints: choose among {', '.join(site.endpoints)}")
+    names = [match_name("endpoint", name, site.endpoints) for name in named.endpoints]
+    endpoints = [site.endpoints[name] for name in names or site.endpoints]
+    return measure_request(endpoints, {k: v for k, v in given.items() if k not in naming}, site)
+
+
+def _only_site(catalogue: Catalogue) -> Site:
+    sites = [site for site in catalogue.readable(Site) if site.endpoints]
+    with suppress(ValueError):
+        [site] = sites
+        return site
+    names = ", ".join(site.name for site in sites)
+    raise InputError(f"site: choose one of {names}" if sites else "no site lists `endpoints`")

@@ -1,0 +1,123 @@
+"""Measures running servers as one attempt of a run, and closes that run."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from uuid import UUID
+
+from sqlalchemy import Engine
+
+from cotenant.benchmark.deploy.readiness import request_to, why_unanswered
+from cotenant.benchmark.load.levels import LevelMeter, PendingLevels
+from cotenant.benchmark.store.measurements import Measurements
+from cotenant.benchmark.store.runs import RunRow
+from cotenant.common.errors import describe_failure
+from cotenant.endpoints.agent import TenantAccess, local_agent
+from cotenant.endpoints.client import ServerClient
+from cotenant.endpoints.plan import ExternalPlan
+from cotenant.jobs.interruptions import Ending
+from cotenant.kube.agents import program_files
+from cotenant.study.store.judging import judge
+from cotenant.warehouse.artifacts import Artifacts, StorePath
+
+
+@dataclass(frozen=True, repr=False)
+class Measurement:
+    """A plan, with all that this machine needs to carry it out. It holds the API keys."""
+
+    plan: ExternalPlan
+    # By the tenant's name.
+    access: Mapping[str, TenantAccess]
+    # The content of the trace and of the files of prompts, by name.
+    inputs: Mapping[str, bytes]
+    aiperf_python: Path
+    # Whether the prompts differ from those of every earlier run, as they do unless `seed` is given.
+    fresh_prompts: bool
+
+    def run(
+        self,
+        warehouse: Engine,
+        store: StorePath,
+        run_id: UUID,
+        dag_run: tuple[str, str] | tuple[None, None] = (None, None),
+    ) -> None:
+        """Open an attempt, and store a point for each level that has no valid one yet.
+
+        `dag_run` has the DAG's id and its run's. The caller must end the run with `close_run`.
+        """
+        plan, row = self.plan, RunRow(warehouse, run_id)
+        programs = {
+            f"collectors/{file.name}": hashlib.sha256(file.read_bytes()).hexdigest()
+            for file in program_files("load")
+        }
+        number = row.open_attempt(plan, *dag_run, plan.fingerprints | programs, plan.describe())
+        try:
+            artifacts = Artifacts(warehouse, store, run_id, number)
+            artifacts.add("plan", "plan.json", json.dumps(plan.stored, indent=2).encode())
+            if plan.trace:
+                artifacts.add("plan", plan.trace.file_name, self.inputs[plan.trace.file_name])
+            pending = PendingLevels(warehouse, plan, run_id, number)
+            with local_agent(self.aiperf_python, self.access, self.fresh_prompts) as agent:
+                row.add_versions(number, agent.call("describe") | {"cotenant": version("cotenant")})
+                measurements = Measurements(warehouse, plan, run_id, number)
+                LevelMeter(agent, plan, measurements, _Servers(self, artifacts)).measure(pending)
+        except Exception as error:
+            row.note_failure(number, describe_failure(error))
+            raise
+
+
+def close_run(warehouse: Engine, run_id: UUID, ending: Ending | None = None) -> None:
+    """Give a run its status by its stored points, and judge it. It need not have been opened."""
+    if (row := RunRow(warehouse, run_id)).outcome():
+        row.close(None, ending=ending)
+        judge(warehouse, run_id)
+
+
+class _Servers:
+    """The running servers and the attempt's files, as the `Target` of the load."""
+
+    def __init__(self, measurement: Measurement, artifacts: Artifacts) -> None:
+        self._measurement, self._plan, self._artifacts = measurement, measurement.plan, artifacts
+        pairs = zip(self._plan.tenants, self._plan.servers, strict=True)
+        self._urls = {tenant.name: server.url for tenant, server in pairs}
+
+    def url(self, tenant: str) -> str:
+        return self._urls[tenant]
+
+    def metrics_page(self, tenant: str) -> None:
+        """Return no page, since a running server's counters also count other clients' requests."""
+
+    def why_not_serving(self, tenant: str) -> str | None:
+        key, timeout_s = self._measurement.access[tenant].key, self._plan.suite.request_timeout_s
+        client = ServerClient(self.url(tenant), key, timeout_s)
+        plan = self._plan.for_tenant(tenant)
+        params, workload = plan.params, plan.workload
+        request = request_to(
+            workload.name,
+            workload.kind,
+            tokens=params.output_tokens,
+            inputs=params.inputs or 1,
+            ignores_eos=plan.suite.force_output_length,
+        )
+        return why_unanswered(client, workload.kind, request)
+
+    def read_input(self, name: str) -> bytes:
+        return self._measurement.inputs[name]
+
+    def save_records(self, name: str, content: bytes) -> None:
+        self._artifacts.add("records", name, content)
+
+    def save_export(self, name: str, content: bytes) -> None:
+        self._artifacts.add("aiperf", name, content)
+
+    def while_waiting(self) -> None:
+        """Do nothing, since no device is sampled."""
+
+    def before_level(self) -> None:
+        """Do nothing, since a file that cannot be stored has raised its error already."""
+
+    def after_level(self) -> None:
+        """Do nothing, since a server that has died shows in the next point's errors."""

@@ -1,0 +1,137 @@
+"""The DAG `measure_endpoints`, which loads running servers that a site lists.
+
+AIPerf runs inside the task `load`, on the worker, so the DAG needs no cluster.
+"""
+
+import logging
+
+from airflow.sdk import DAG, Connection, Context, get_current_context, task
+from airflow.sdk.definitions.param import ParamsDict
+from airflow.sdk.exceptions import AirflowNotFoundException
+from airflow.sdk.log import mask_secret
+
+from cotenant.benchmark.store.runs import RunRow
+from cotenant.common.errors import CotenantError, InputError
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.endpoints import Endpoint
+from cotenant.config.identity import ENDPOINTS_DAG_ID
+from cotenant.config.site import Site
+from cotenant.endpoints.client import checked_key
+from cotenant.endpoints.params import DEPLOYMENT_PARAMS, MeasureParams, SiteParams, site_request
+from cotenant.endpoints.plan import INPUT_TOKENS, OUTPUT_TOKENS
+from cotenant.endpoints.steps import close_run
+from cotenant.jobs.interruptions import Ending
+from cotenant.orchestration import services
+from cotenant.orchestration.dag_defaults import LOAD_LIMIT, REPEATABLE, new_dag
+from cotenant.orchestration.form import as_params, bench_fields, fields_of, with_form
+from cotenant.orchestration.life_cycle import operator_of
+from cotenant.orchestration.modes import catalogue_for_parsing
+from cotenant.orchestration.resuming import ending_of, monitored, resume, validating
+from cotenant.orchestration.task_context import fail_without_retry, given_params
+from cotenant.stack.measuring import prepare_measurement
+
+logger = logging.getLogger(__name__)
+# These fields mean something else than in a run that starts its own servers.
+_DESCRIPTIONS = {
+    "model": "The name under which the servers serve the model, or its hub id. If empty: what each "
+    "server lists.",
+    "models": "A model for each endpoint, in order, in place of Model.",
+    "services": "A load and an SLO for each endpoint, in order, such as "
+    '[{"rate": 2, "slo_ttft_ms": 500}, {"concurrency": 4}].',
+    "suite": "A preset for the load. If empty: quick.",
+    "input_tokens": f"Prompt length. If empty: the suite's, or else {INPUT_TOKENS}.",
+    "output_tokens": f"Reply length. If empty: the suite's, or else {OUTPUT_TOKENS}.",
+    "seed": "Fixes the prompts, which a server may then have in its cache. If empty: new prompts.",
+}
+
+
+def build_endpoints_dag() -> DAG:
+    """Build `measure_endpoints`, which loads a site's running servers together."""
+    description = "Loads servers that already run, and stores the result with its mode unverified."
+    # Two runs at once could load the same server.
+    with new_dag(ENDPOINTS_DAG_ID, description, _DOC, "external", max_active_runs=1) as dag:
+        first, last = operator_of(validate()), operator_of(verdict())
+        # It is a teardown, so that the run is closed even if the DAG run is marked as failed.
+        last.as_teardown(setups=first, on_failure_fail_dagrun=True)
+        first >> operator_of(load()) >> last
+    return with_form(dag, _form(catalogue_for_parsing()))
+
+
+@task(do_xcom_push=False, show_return_value_in_logs=False, **REPEATABLE)
+def validate() -> None:
+    """Check the params, and that the site lists the endpoints and Airflow has their keys."""
+    with validating(context := get_current_context(), _close):
+        for endpoint in site_request(services.catalogue(), given_params(context)).endpoints:
+            _key_of(endpoint)
+
+
+@task(execution_timeout=LOAD_LIMIT, do_xcom_push=False, show_return_value_in_logs=False)
+def load() -> None:
+    """Try each server, and then measure each level that has no valid point yet."""
+    with monitored(context := get_current_context()):
+        catalogue, run = services.catalogue(), context["dag_run"]
+        request = site_request(catalogue, given_params(context))
+        measurement = prepare_measurement(catalogue, request, [*map(_key_of, request.endpoints)])
+        warehouse, run_id = services.connect_warehouse(), services.dag_run_uuid(context)
+        measurement.run(warehouse, services.artifact_store(), run_id, (run.dag_id, run.run_id))
+
+
+@task(do_xcom_push=False, show_return_value_in_logs=False, **REPEATABLE)
+def verdict() -> None:
+    """Resume a run that was cut off, or else succeed only if its result is complete."""
+    context = get_current_context()
+    _close(context, ending := ending_of(context))
+    row = RunRow(services.connect_warehouse(), run_id := services.dag_run_uuid(context))
+    if cause := row.why_resumed(ending):
+        resume(context, cause)
+    status, failure = row.outcome() or ("not stored", ending.stopped or ending.failed)
+    with fail_without_retry():
+        if status != "succeeded":
+            raise CotenantError(f"The run {run_id} has the status {status}: {failure}")
+    logger.info("See: SELECT * FROM results.points WHERE run_id = '%s'", run_id)
+
+
+def _close(context: Context, ending: Ending) -> None:
+    close_run(services.connect_warehouse(), services.dag_run_uuid(context), ending)
+
+
+def _key_of(endpoint: Endpoint) -> str | None:
+    """Return the password of the endpoint's connection. A worker's own variables are never used."""
+    if not (conn_id := endpoint.conn_id):
+        return None
+    try:
+        password = Connection.get(conn_id).password
+    except AirflowNotFoundException:
+        raise InputError(f"the site's endpoints name {conn_id}, which is no connection") from None
+    mask_secret(key := checked_key(password, f"the password of the connection {conn_id}"))
+    return key
+
+
+def _form(catalogue: Catalogue) -> ParamsDict:
+    """Return the trigger form: the endpoints' names, and then a run's fields about the load."""
+    sites = [site for site in catalogue.readable(Site) if site.endpoints]
+    listed = "; ".join(f"{site.name}: {', '.join(site.endpoints)}" for site in sites) or "none"
+    own = {
+        name: {key: field[key] for key in ("title", "description", "default")}
+        for name, field in fields_of(SiteParams()).items()
+    }
+    own["site"] |= {"type": ["string", "null"], "examples": [site.name for site in sites]}
+    own["endpoints"]["type"] = ["array", "string", "null"]
+    own["endpoints"]["description"] += f" The sites' files list: {listed}."
+    fields, sections = bench_fields(catalogue)
+    for name, description in _DESCRIPTIONS.items():
+        kept = {k: v for k, v in fields[name].items() if k not in ("examples", "description_md")}
+        fields[name] = kept | {"description": description}
+    load = {k: v for k, v in fields.items() if k not in {*DEPLOYMENT_PARAMS, "tenants"}}
+    return as_params(own | load | fields_of(MeasureParams()), sections)
+
+
+_DOC = """
+Loads servers that already run, all at once, and stores each point as it ends. It takes only the
+names of endpoints that a site lists. An endpoint's API key is the password of its connection.
+
+Nothing shows how the servers share a device, so the run has the mode `external`, not verified.
+AIPerf runs on the worker, which installs it on first use.
+
+Results: the run's **Report** tab, or `results.points`.
+"""

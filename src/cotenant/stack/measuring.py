@@ -1,0 +1,85 @@
+"""Gets what this machine needs to measure running servers: AIPerf, and a tokenizer for each."""
+
+import logging
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from cotenant.benchmark.plan.settings import DEFAULT_MODEL
+from cotenant.common.errors import CotenantError, InputError
+from cotenant.config.catalogue import Catalogue, bundled_folder
+from cotenant.config.hub.names import ModelName, parse_model_name
+from cotenant.config.prompt_files import dataset_files
+from cotenant.config.templates import Workload
+from cotenant.endpoints.agent import TenantAccess
+from cotenant.endpoints.params import MeasureRequest
+from cotenant.endpoints.steps import Measurement
+from cotenant.endpoints.survey import plan_for_servers
+from cotenant.stack.cache import cached_folder
+from cotenant.stack.model_files import download
+from cotenant.stack.pod_software import aiperf_python
+
+logger = logging.getLogger(__name__)
+_TOKENIZER = "tokenizer.json"
+_TOKENIZER_FILES = (_TOKENIZER, "tokenizer_config.json", "special_tokens_map.json", "config.json")
+
+
+def prepare_measurement(
+    catalogue: Catalogue, request: MeasureRequest, keys: Sequence[str | None]
+) -> Measurement:
+    """Try the servers, plan their load, and install whatever is missing. No load is sent."""
+    plan = plan_for_servers(catalogue, request, keys, _choose_tokenizer)
+    access = {
+        tenant.name: TenantAccess(key, _tokenizer_folder(server.tokenizer))
+        for tenant, server, key in zip(plan.tenants, plan.servers, keys, strict=True)
+    }
+    inputs = dataset_files(catalogue, plan.params)
+    if plan.trace:
+        inputs[plan.trace.file_name] = catalogue.trace(plan.trace.name).content
+    return Measurement(plan, access, inputs, _python(), fresh_prompts="seed" not in request.given)
+
+
+def _python() -> Path:
+    """Return the Python that `COTENANT_AIPERF_PYTHON` names, or else install AIPerf on first use."""
+    if not (named := os.environ.get("COTENANT_AIPERF_PYTHON")):
+        return aiperf_python()
+    if not (found := shutil.which(named)):
+        raise InputError(f"COTENANT_AIPERF_PYTHON names {named}, which is no program")
+    return Path(found).absolute()
+
+
+def _choose_tokenizer(own: str | None) -> str:
+    """Return a model's own tokenizer if it can be had, or else that of the default model."""
+    if own:
+        try:
+            _tokenizer_folder(own)
+        except CotenantError as error:
+            logger.warning("The prompts are made with a default tokenizer: %s", error)
+        else:
+            return own
+    default = Catalogue([bundled_folder()]).get(Workload, DEFAULT_MODEL)
+    return str(ModelName(default.model, default.revision))
+
+
+def _tokenizer_folder(name: str) -> Path:
+    """Return the folder of a tokenizer, which is downloaded on first use if `name` is a hub id."""
+    if (named := parse_model_name(name)) is None:
+        raise InputError(f"tokenizer: {name!r:.80} is neither a hub id (org/name) nor a folder")
+
+    def checked(folder: Path) -> Path:
+        if not os.path.isfile(folder / _TOKENIZER):  # noqa: PTH113 - it never raises.
+            raise InputError(f"tokenizer: {name} has no {_TOKENIZER}")
+        return folder
+
+    def build(folder: Path) -> None:
+        try:
+            source = checked(download(named.location, named.revision, _TOKENIZER_FILES))
+        except CotenantError as error:
+            raise InputError(f"{error}\nAnother tokenizer, or a folder, can be named.") from None
+        for file in (file for file in _TOKENIZER_FILES if (source / file).exists()):
+            shutil.copyfile(source / file, folder / file)
+
+    if named.is_folder:
+        return checked(Path(named.location))
+    return cached_folder("tokenizer", str(named), f"Downloading the tokenizer of {name}", build)
