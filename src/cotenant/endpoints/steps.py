@@ -59,7 +59,8 @@ class Measurement:
             artifacts.add("plan", "plan.json", json.dumps(plan.stored, indent=2).encode())
             if plan.trace:
                 artifacts.add("plan", plan.trace.file_name, self.inputs[plan.trace.file_name])
-            pending = PendingLevels(warehouse, plan, run_id, number)
+            if not (pending := PendingLevels(warehouse, plan, run_id, number)).levels:
+                return
             with local_agent(self.aiperf_python, self.access, self.fresh_prompts) as agent:
                 row.add_versions(number, agent.call("describe") | {"cotenant": version("cotenant")})
                 measurements = Measurements(warehouse, plan, run_id, number)
