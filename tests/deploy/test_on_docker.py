@@ -211,8 +211,8 @@ def test_an_upgrade_with_new_secrets_keeps_the_results_and_the_context(stack, tm
     assert dict(before.items() & stack.project.settings().items()).keys() == before.keys() - renewed
 
     assert (
-        "bench_cpu_exclusive bench_cpu_shared burst_sweep compare_modes janitor node_probe "
-        "placement_sweep power_model"
+        "bench_cpu_exclusive bench_cpu_shared burst_sweep compare_modes janitor "
+        "measure_endpoints node_probe placement_sweep power_model"
     ) in stack.smoke()
     answer = stack.compose("exec", "worker-1", "cotenant", "sql", query, "--format", "json")
     assert json.loads(answer) == [pytest.approx(point) for point in points]

@@ -1,7 +1,9 @@
 """Runs `measure_endpoints` on the real Airflow, against stub servers that a site lists."""
 
 import json
+from functools import partial
 
+import psutil
 import pytest
 import yaml
 
@@ -15,14 +17,14 @@ KEY = "sk-canary-0123456789abcdef"
 def servers(stack):
     """Yield the two servers of the site `served`, of which the second needs a key."""
     connection = {"connection_id": "served_key", "conn_type": "generic", "password": KEY}
-    stack.api.post("/connections", json=connection).raise_for_status()
+    stack.http.post("/connections", json=connection).raise_for_status()
     path = stack.home / "templates/sites/served.yaml"
     with running_server(reply_s=0.5) as plain, running_server(reply_s=0.5, key=KEY) as guarded:
         endpoints = {"plain": plain.url, "guarded": {"url": guarded.url, "conn_id": "served_key"}}
         path.write_text(yaml.safe_dump(stack.site | {"endpoints": endpoints}))
         yield plain, guarded
     path.unlink()
-    stack.api.delete("/connections/served_key")
+    stack.http.delete("/connections/served_key")
 
 
 def test_named_endpoints_are_measured_with_the_key_of_a_connection(stack, servers):
@@ -33,7 +35,9 @@ def test_named_endpoints_are_measured_with_the_key_of_a_connection(stack, server
     [run] = stack.rows("SELECT * FROM results.runs WHERE dag_id = 'measure_endpoints'")
     assert (run["status"], run["mode"], run["site"]) == ("succeeded", "external", "served")
     assert [set(each.keys) for each in servers] == [{None}, {f"Bearer {KEY}"}]
-    files = (file for name in ("logs", "artifacts", "airflow") for file in (stack.home / name).rglob("*"))
+    files = (
+        file for name in ("logs", "artifacts", "airflow") for file in (stack.home / name).rglob("*")
+    )
     assert [file for file in files if file.is_file() and KEY.encode() in file.read_bytes()] == []
 
 
@@ -45,4 +49,5 @@ def test_a_url_is_refused_and_a_stopped_run_keeps_its_points(stack, servers):
     eventually(lambda: run.stored("points"))
     [outcome] = json.loads(stack.command("stop", "--format", "json").stdout)
     assert outcome["status"] == run.stored()[0]["status"] == "stopped"
-    eventually(lambda: not stack.processes("aiperf_starter"))
+    processes = partial(psutil.process_iter, ["cmdline"])
+    eventually(lambda: not any("local_agent.py" in str(each.info) for each in processes()))

@@ -126,7 +126,12 @@ def _environment(folder: Path) -> dict[str, str]:
     trusted = ssl.get_default_verify_paths()
     paths = {"SSL_CERT_FILE": trusted.cafile, "SSL_CERT_DIR": trusted.capath}
     absolute = {name: str(Path(path).absolute()) for name, path in paths.items() if path}
-    return absolute | {"HOME": str(folder), "TMPDIR": str(folder), "PATH": os.defpath, "LANG": "C.UTF-8"}
+    return absolute | {
+        "HOME": str(folder),
+        "TMPDIR": str(folder),
+        "PATH": os.defpath,
+        "LANG": "C.UTF-8",
+    }
 
 
 def _variable(tenant: str) -> str:

@@ -180,7 +180,9 @@ def _with_models(services: Sequence[Service], servers: Sequence[Server]) -> list
         if not service.name:
             taken[canonical(name)] += 1
             name += f"-{taken[canonical(name)]}" if taken[canonical(name)] > 1 else ""
-        completed.append(service.stated | {"name": name, "model": server.model, "kind": server.kind})
+        completed.append(
+            service.stated | {"name": name, "model": server.model, "kind": server.kind}
+        )
     return completed
 
 

@@ -15,9 +15,11 @@ from cotenant.benchmark.load.levels import LevelMeter, PendingLevels
 from cotenant.benchmark.store.measurements import Measurements
 from cotenant.benchmark.store.runs import RunRow
 from cotenant.common.errors import describe_failure
+from cotenant.config.prompt_files import datasets_of
 from cotenant.endpoints.agent import TenantAccess, local_agent
 from cotenant.endpoints.client import ServerClient
 from cotenant.endpoints.plan import ExternalPlan
+from cotenant.jobs.frozen_files import FrozenFiles
 from cotenant.jobs.interruptions import Ending
 from cotenant.kube.agents import program_files
 from cotenant.study.store.judging import judge
@@ -59,6 +61,9 @@ class Measurement:
             artifacts.add("plan", "plan.json", json.dumps(plan.stored, indent=2).encode())
             if plan.trace:
                 artifacts.add("plan", plan.trace.file_name, self.inputs[plan.trace.file_name])
+            if prompts := {each.file_name for each in datasets_of(plan.params)}:
+                # Private prompts are no raw files, which every bundle holds.
+                FrozenFiles(warehouse, run_id).write({name: self.inputs[name] for name in prompts})
             if not (pending := PendingLevels(warehouse, plan, run_id, number)).levels:
                 return
             with local_agent(self.aiperf_python, self.access, self.fresh_prompts) as agent:

@@ -59,7 +59,8 @@ def plan_for_servers(
     models = given.get("models") or [given.get("model", ANY_MODEL)] * count
     stated = [(each.model, each.kind) for each in services] or [(name, None) for name in models]
     surveys = [
-        _Survey(endpoint, key, timeout_s) for endpoint, key in zip(request.endpoints, keys, strict=True)
+        _Survey(endpoint, key, timeout_s)
+        for endpoint, key in zip(request.endpoints, keys, strict=True)
     ]
     look_up = cache(partial(_look_up, catalogue, request.site))
     servers = [
@@ -205,7 +206,9 @@ class _Survey:
                 _Listed(
                     str(each["id"]),
                     root if isinstance(root := each.get("root"), str) else None,
-                    most if isinstance(most := each.get("max_model_len"), int) and most > 0 else None,
+                    most
+                    if isinstance(most := each.get("max_model_len"), int) and most > 0
+                    else None,
                 )
                 for each in json.loads(self.exchange("/v1/models", None)[1])["data"]
             ]

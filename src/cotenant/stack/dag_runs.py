@@ -88,8 +88,9 @@ class Outcome(NamedTuple):
     """The stored status of a study, a run, a node job or a simulation."""
 
     id: UUID
-    dag_id: str
-    dag_run_id: str
+    # These two are None for the run of a command.
+    dag_id: str | None
+    dag_run_id: str | None
     status: str
     failure: str | None
 

@@ -48,7 +48,19 @@ def dags():
 
 
 def test_there_is_a_dag_for_each_mode_one_to_compare_them_two_sweeps_and_a_janitor(dags):
-    assert set(dags) == {*BENCH, *SWEEPS, "compare_modes", "janitor", "node_probe", "power_model"}
+    others = {"compare_modes", "janitor", "measure_endpoints", "node_probe", "power_model"}
+    assert set(dags) == {*BENCH, *SWEEPS, *others}
+
+
+def test_the_form_of_measure_endpoints_takes_names_and_nothing_about_deploying(dags):
+    dag = dags["measure_endpoints"]
+    assert [task.task_id for task in dag.topological_sort()] == ["validate", "load", "verdict"]
+    assert dag.get_task("verdict").on_failure_fail_dagrun
+    assert {"site", "endpoints", "services", "concurrency", "slo_ttft_ms"} < set(dag.params)
+    assert not {"url", "share", "engine", "faults", "tenants"} & set(dag.params)
+    sent = {name: dag.params.get_param(name).resolve() for name in dag.params}
+    untouched = chosen_by_user(sent, dag.params.dump())
+    assert untouched == {"endpoints": [], "force_output_length": True, "device": "unknown"}
 
 
 def test_a_users_mode_file_becomes_a_dag(own_templates):

@@ -33,7 +33,9 @@ def holders_of_the_key(state, *folders):
     found = [file for file in files if b"canary/0123" in file.read_bytes()]
     with psycopg.connect(state.database_url(WAREHOUSE_ROLE)) as connection:
         query = "SELECT FROM {} t WHERE t::text LIKE '%canary/0123%'"
-        return found + [n for n in metadata.tables if connection.execute(query.format(n)).fetchall()]
+        return found + [
+            n for n in metadata.tables if connection.execute(query.format(n)).fetchall()
+        ]
 
 
 def test_two_servers_are_loaded_together_and_their_key_is_stored_nowhere(
@@ -48,7 +50,9 @@ def test_two_servers_are_loaded_together_and_their_key_is_stored_nowhere(
     ):
         # The key is refused, and repeated, in one of the warm-up's requests.
         slow.expired = lambda: len(slow.keys) == 4
-        code, out, err = cotenant("measure", fast.url, f"{slow.url}/v1", *keys, *load, "--format=json")
+        code, out, err = cotenant(
+            "measure", fast.url, f"{slow.url}/v1", *keys, *load, "--format=json"
+        )
     [point] = json.loads(out)
     run_id = point["run_id"]
     assert code == (1 if point["flags"] else 0), err
@@ -62,7 +66,7 @@ def test_two_servers_are_loaded_together_and_their_key_is_stored_nowhere(
     ]
     # Each server has also had two trial requests, and the warm-up's.
     assert [each["requests"] for each in tenants] == [len(fast.bodies) - 4, len(slow.bodies) - 3]
-    assert [each["ttft_p50_ms"] > least for each, least in zip(tenants, (100, 400))] == [True] * 2  # noqa: B905
+    assert (tenants[0]["ttft_p50_ms"] > 100, tenants[1]["ttft_p50_ms"] > 400) == (True, True)
     assert all(each["output_tokens"] == 8 * each["requests"] for each in tenants)
     [refused] = rows("SELECT * FROM results.requests WHERE run_id = %s AND NOT succeeded", run_id)
     assert "Bearer [API key]" in refused["error_message"]
@@ -104,7 +108,7 @@ def test_a_mix_of_kinds_is_measured_over_https_and_its_bundle_imports(
 
     assert cotenant("export", run["run_id"], "--out", tmp_path / "bundle")[0] == 0
     monkeypatch.setenv("COTENANT_WAREHOUSE_URL", new_database(state))
-    assert cotenant("migrate", os.environ["COTENANT_WAREHOUSE_URL"])[0] == 0
+    assert cotenant("migrate")[0] == 0
     assert cotenant("import", tmp_path / "bundle")[0] == 0
     assert cotenant("report", "--out", tmp_path / "report.html")[0] == 0
 
