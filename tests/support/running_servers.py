@@ -6,6 +6,7 @@ import ipaddress
 import json
 import ssl
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -13,6 +14,56 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from cotenant.benchmark.deploy.readiness import PATHS
 from tests.support.stub_server import stub_server
+
+
+class _Gateway(BaseHTTPRequestHandler):
+    """Checks a request, and passes it on to the stub server's own handler."""
+
+    def setup(self):
+        if self.server.tls:
+            self.request = self.server.tls.wrap_socket(self.request, server_side=True)
+        super().setup()
+
+    def finish(self):
+        super().finish()
+        if self.server.tls:
+            self.request.close()
+
+    def refuse(self, status, message):
+        self.answer(status, "application/json", json.dumps({"error": {"message": message}}))
+
+    def is_refused(self, path):
+        server = self.server
+        server.keys.append(given := self.headers["Authorization"])
+        if server.moved_to:
+            self.send_response(308)
+            self.send_header("Location", server.moved_to)
+            self.end_headers()
+        elif server.key and (given != f"Bearer {server.key}" or server.expired()):
+            self.refuse(401, f"Incorrect API key: {given}")
+        elif self.path != server.prefix + path:
+            self.refuse(404, "Not Found")
+        else:
+            return False
+        return True
+
+    def do_GET(self):
+        if not self.is_refused("/v1/models" if self.server.listed else "/none"):
+            self.answer(200, "application/json", json.dumps({"data": self.server.listed}))
+
+    def do_POST(self):
+        server, content = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        if self.is_refused(PATHS[server.kind]):
+            return
+        body = {} if server.kind == "transcription" else json.loads(content)
+        if body and server.listed and body["model"] not in [each["id"] for each in server.listed]:
+            self.refuse(404, f"The model `{body['model']}` does not exist.")
+        elif unknown := [name for name in server.rejects if name in body]:
+            self.refuse(400, f"Unrecognized request argument supplied: {unknown[0]}")
+        else:
+            stream, self.rfile = self.rfile, io.BytesIO(content)
+            super().do_POST()
+            self.rfile = stream
 
 
 @contextmanager
@@ -27,57 +78,13 @@ def running_server(
     """
     listed = [{"id": each} if isinstance(each, str) else each for each in models]
     with stub_server(**behaviour) as server:
-
-        class Handler(server.RequestHandlerClass):
-            def refuse(self, status, message):
-                self.answer(status, "application/json", json.dumps({"error": {"message": message}}))
-
-            def is_refused(self, path):
-                server.keys.append(given := self.headers["Authorization"])
-                if server.moved_to:
-                    self.send_response(308)
-                    self.send_header("Location", server.moved_to)
-                    self.end_headers()
-                elif key and (given != f"Bearer {key}" or server.expired()):
-                    self.refuse(401, f"Incorrect API key: {given}")
-                elif self.path != prefix + path:
-                    self.refuse(404, "Not Found")
-                else:
-                    return False
-                return True
-
-            def do_GET(self):
-                if not self.is_refused("/v1/models" if listed else "/none"):
-                    self.answer(200, "application/json", json.dumps({"data": listed}))
-
-            def do_POST(self):
-                content = self.rfile.read(int(self.headers["Content-Length"]))
-                if self.is_refused(PATHS[kind]):
-                    return
-                body = {} if kind == "transcription" else json.loads(content)
-                if body and listed and body["model"] not in [each["id"] for each in listed]:
-                    self.refuse(404, f"The model `{body['model']}` does not exist.")
-                elif unknown := [name for name in rejects if name in body]:
-                    self.refuse(400, f"Unrecognized request argument supplied: {unknown[0]}")
-                else:
-                    stream, self.rfile = self.rfile, io.BytesIO(content)
-                    super().do_POST()
-                    self.rfile = stream
-
-            def setup(self):
-                if certificate:
-                    self.request = context.wrap_socket(self.request, server_side=True)
-                super().setup()
-
-            def finish(self):
-                super().finish()
-                if certificate:
-                    self.request.close()
-
+        server.tls = None
         if certificate:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(certificate)
-        server.RequestHandlerClass, server.keys = Handler, []
+            server.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            server.tls.load_cert_chain(certificate)
+        server.RequestHandlerClass = type("Handler", (_Gateway, server.RequestHandlerClass), {})
+        server.kind, server.listed, server.prefix, server.rejects = kind, listed, prefix, rejects
+        server.key, server.keys = key, []
         server.moved_to, server.expired = None, lambda: False
         server.url = f"http{'s' * bool(certificate)}://127.0.0.1:{server.server_port}{prefix}"
         yield server

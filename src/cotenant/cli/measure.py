@@ -19,8 +19,7 @@ from cotenant.config.catalogue import Catalogue
 from cotenant.config.endpoints import Endpoint
 from cotenant.endpoints.client import checked_key
 from cotenant.endpoints.commands import attending, live_commands
-from cotenant.endpoints.params import measure_request
-from cotenant.endpoints.plan import ANY_MODEL
+from cotenant.endpoints.params import ANY_MODEL, measure_request
 from cotenant.endpoints.steps import Measurement, close_run
 from cotenant.jobs.interruptions import STOPPED_BY_HAND, Ending
 from cotenant.reporting.formats import Format, print_records

@@ -122,7 +122,7 @@ def local_agent(
 
 def _environment(folder: Path) -> dict[str, str]:
     """Return the agent's variables. It inherits none, so that no other key or proxy reaches it."""
-    # AIPerf's Python has authorities of its own, and must trust the same ones as the trial requests.
+    # AIPerf's Python has authorities of its own, and must trust those of the trial requests.
     trusted = ssl.get_default_verify_paths()
     paths = {"SSL_CERT_FILE": trusted.cafile, "SSL_CERT_DIR": trusted.capath}
     absolute = {name: str(Path(path).absolute()) for name, path in paths.items() if path}

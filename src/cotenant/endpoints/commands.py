@@ -88,7 +88,7 @@ def live_commands(engine: Engine) -> list[UUID]:
 
 
 def stop_command(engine: Engine, run_id: UUID) -> None:
-    """Stop the command that measures a run, as Ctrl-C does, and wait until it has closed the run."""
+    """Stop the command that measures a run, as Ctrl-C does, and wait until the run is closed."""
     with engine.begin() as connection:
         connection.execute(select(func.pg_notify(_STOP_CHANNEL, str(run_id))))
     wait_until(lambda: run_id not in live_commands(engine), _STOP_LIMIT_S, _POLL_S)

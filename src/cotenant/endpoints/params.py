@@ -1,4 +1,4 @@
-"""The params of a measurement of running servers, which are those of a run that concern the load."""
+"""The params of a measurement of running servers, which are a run's params about the load."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -6,6 +6,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
+from cotenant.benchmark.plan.settings import DEFAULT_SUITE
 from cotenant.common.errors import InputError
 from cotenant.common.validation import Model, canonical, match_keys, match_name
 from cotenant.config.catalogue import Catalogue
@@ -13,7 +14,10 @@ from cotenant.config.endpoints import MAX_ENDPOINTS, Endpoint
 from cotenant.config.fields import as_list
 from cotenant.config.identity import UNKNOWN_DEVICE
 from cotenant.config.params import GPU_ONLY_PARAMS, PROBE_PARAMS, Name, RunParams
+from cotenant.config.service_files import given_services
+from cotenant.config.services import Service
 from cotenant.config.site import Site
+from cotenant.config.templates import Suite
 
 # These say how cotenant deploys its own servers, or what it does to them.
 DEPLOYMENT_PARAMS = frozenset(
@@ -21,10 +25,14 @@ DEPLOYMENT_PARAMS = frozenset(
     | GPU_ONLY_PARAMS
     | PROBE_PARAMS
 )
+# A service's own fields of that sort.
+DEPLOYMENT_FIELDS = ("engine", "share", "prefix_caching")
+# This stands for the model of a service that names none, until its server has been asked.
+ANY_MODEL = "auto"
 # Values for a run's required params, so that those which were given can be checked alone.
 _FILLERS = {"site": "any", "model": "any", "engine": "any", "suite": "any", "share": 1, "seed": 1}
 _FILLERS |= dict.fromkeys(
-    ("tenants", "concurrency", "duration_s", "trials", "input_tokens", "output_tokens"), 2
+    ("tenants", "concurrency", "duration_s", "trials", "input_tokens", "output_tokens"), 8
 )
 
 
@@ -116,7 +124,39 @@ def site_request(catalogue: Catalogue, given: Mapping[str, Any]) -> MeasureReque
         raise InputError(f"endpoints: choose among {', '.join(site.endpoints)}")
     names = [match_name("endpoint", name, site.endpoints) for name in named.endpoints]
     endpoints = [site.endpoints[name] for name in names or site.endpoints]
-    return measure_request(endpoints, {k: v for k, v in given.items() if k not in naming}, site)
+    request = measure_request(endpoints, {k: v for k, v in given.items() if k not in naming}, site)
+    # The servers are tried only by a later task, and these need none.
+    stated_services(catalogue, request)
+    measuring_suite(catalogue, request)
+    return request
+
+
+def stated_services(catalogue: Catalogue, request: MeasureRequest) -> list[Service]:
+    """Return the services that the user has listed, whose tenants are the servers in order."""
+    if not (value := request.given.get("services")):
+        return []
+    services = given_services(catalogue, value, default_model=ANY_MODEL)
+    if (tenants := sum(each.count for each in services)) != len(request.endpoints):
+        raise InputError(
+            f"services: they are {tenants} tenants, and each needs one of the "
+            f"{len(request.endpoints)} servers, in order"
+        )
+    for service in services:
+        for name in (name for name in DEPLOYMENT_FIELDS if name in service.stated):
+            raise InputError(f"services: {name} needs a server that cotenant starts; leave it out")
+        if service.kind == "batch":
+            raise InputError("services: a batch job takes no requests, so it cannot be loaded")
+    return services
+
+
+def measuring_suite(catalogue: Catalogue, request: MeasureRequest) -> Suite:
+    """Return the requested suite without its choice of models, servers and devices."""
+    suite = catalogue.get(Suite, request.given.get("suite", DEFAULT_SUITE))
+    if suite.faults or suite.published or suite.request_counts:
+        raise InputError(f"suite: {suite.name} needs servers that cotenant starts itself")
+    unused = dict.fromkeys(("model", "models", "engine", "gpus", "context_tokens"))
+    forced = {"force_output_length": request.options.force_output_length}
+    return suite.model_copy(update=unused | forced)
 
 
 def _only_site(catalogue: Catalogue) -> Site:

@@ -11,7 +11,6 @@ from typing import Any, Self, TypeVar, cast
 
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.benchmark.plan.run_plan import RunPlan, Tenant
-from cotenant.benchmark.plan.settings import DEFAULT_SUITE
 from cotenant.benchmark.plan.shares import Grant
 from cotenant.benchmark.store.runs import describe_run
 from cotenant.common.errors import InputError
@@ -19,20 +18,24 @@ from cotenant.common.validation import Model, canonical
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.devices import Device
 from cotenant.config.identity import EXTERNAL_MODE, UNKNOWN_DEVICE
-from cotenant.config.service_files import given_services
 from cotenant.config.services import KINDS, Kind, Service
 from cotenant.config.site import Site
 from cotenant.config.templates import Engine, Mode, Runtime, ShareMeaning, Suite, Template, Workload
-from cotenant.endpoints.params import DEPLOYMENT_PARAMS, MeasureParams, MeasureRequest
+from cotenant.endpoints.params import (
+    ANY_MODEL,
+    DEPLOYMENT_FIELDS,
+    DEPLOYMENT_PARAMS,
+    MeasureParams,
+    MeasureRequest,
+    measuring_suite,
+    stated_services,
+)
 
 T = TypeVar("T", bound=Template)
 
 INPUT_TOKENS = 128
 OUTPUT_TOKENS = 64
 _UNLIMITED = 2**40
-# This stands for the model of a service that names none, until its server has been asked.
-ANY_MODEL = "auto"
-_DEPLOYMENT_FIELDS = ("engine", "share", "prefix_caching")
 _NOT_STORED = {"mode", "site", "engine", "engines", "workload", "workloads", "tenants"}
 _UNKNOWN_COLUMNS = ("node", "engine", "prefix_caching", "load_shares_device")
 
@@ -69,8 +72,12 @@ class ExternalPlan(RunPlan):
             for at in range(len(servers))
         ]
         placeholders = {
-            **{"mode": _mode(), "site": _site(), "engine": _engine(), "tenants": tenants},
-            **{"workload": workloads[0], "workloads": workloads},
+            "mode": _mode(),
+            "site": _site(),
+            "engine": _engine(),
+            "tenants": tenants,
+            "workload": workloads[0],
+            "workloads": workloads,
             "engines": [_engine()] * len(servers) if stored["params"].get("services") else [],
         }
         plan = cls.parse({**stored, **placeholders}, "plan.json")
@@ -88,7 +95,7 @@ class ExternalPlan(RunPlan):
         """The servers' URLs, and every param that applies to running servers."""
         params = self.params.for_kind("cpu") | self.measuring.model_dump()
         for service in params.get("services", []):
-            for name in _DEPLOYMENT_FIELDS:
+            for name in DEPLOYMENT_FIELDS:
                 service.pop(name, None)
         kept = {name: value for name, value in params.items() if name not in DEPLOYMENT_PARAMS}
         return kept | {"endpoints": [server.url for server in self.servers]}
@@ -105,34 +112,6 @@ class ExternalPlan(RunPlan):
         """Return the columns of `runs` that follow from the plan."""
         own = {"device_kind": UNKNOWN_DEVICE, "site": self.site_name}
         return describe_run(self) | dict.fromkeys(_UNKNOWN_COLUMNS) | own
-
-
-def stated_services(catalogue: Catalogue, request: MeasureRequest) -> list[Service]:
-    """Return the services that the user has listed, whose tenants are the servers in order."""
-    if not (value := request.given.get("services")):
-        return []
-    services = given_services(catalogue, value, default_model=ANY_MODEL)
-    if (tenants := sum(each.count for each in services)) != len(request.endpoints):
-        raise InputError(
-            f"services: they are {tenants} tenants, and each needs one of the "
-            f"{len(request.endpoints)} servers, in order"
-        )
-    for service in services:
-        for name in (name for name in _DEPLOYMENT_FIELDS if name in service.stated):
-            raise InputError(f"services: {name} needs a server that cotenant starts; leave it out")
-        if service.kind == "batch":
-            raise InputError("services: a batch job takes no requests, so it cannot be loaded")
-    return services
-
-
-def measuring_suite(catalogue: Catalogue, request: MeasureRequest) -> Suite:
-    """Return the requested suite without its choice of models, servers and devices."""
-    suite = catalogue.get(Suite, request.given.get("suite", DEFAULT_SUITE))
-    if suite.faults or suite.published or suite.request_counts:
-        raise InputError(f"suite: {suite.name} needs servers that cotenant starts itself")
-    unused = dict.fromkeys(("model", "models", "engine", "gpus", "context_tokens"))
-    forced = {"force_output_length": request.options.force_output_length}
-    return suite.model_copy(update=unused | forced)
 
 
 def plan_measurement(

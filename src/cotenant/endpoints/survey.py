@@ -20,14 +20,11 @@ from cotenant.config.hub.names import ModelName
 from cotenant.config.services import KINDS, Kind
 from cotenant.config.site import Site
 from cotenant.endpoints.client import ServerClient
-from cotenant.endpoints.params import MeasureRequest
+from cotenant.endpoints.params import ANY_MODEL, MeasureRequest, measuring_suite, stated_services
 from cotenant.endpoints.plan import (
-    ANY_MODEL,
     ExternalPlan,
     Server,
-    measuring_suite,
     plan_measurement,
-    stated_services,
 )
 
 logger = logging.getLogger(__name__)

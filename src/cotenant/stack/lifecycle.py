@@ -243,7 +243,7 @@ def running_warehouse() -> StackState:
         if needs_start(POSTGRES):
             start_warehouse(state)
             say(f"It stays up until: {command_name()} down")
-        # This closes the runs of killed commands. Whoever uses the warehouse next reports an outage.
+        # This closes the runs of killed commands. An outage is left for the caller to report.
         with suppress(psycopg.Error, SQLAlchemyError):
             live_commands(engine_at(state.database_url(WAREHOUSE_ROLE)))
         return state

@@ -41,7 +41,7 @@ def prepare_measurement(
 
 
 def _python() -> Path:
-    """Return the Python that `COTENANT_AIPERF_PYTHON` names, or else install AIPerf on first use."""
+    """Return the Python that `COTENANT_AIPERF_PYTHON` names, or else install AIPerf if need be."""
     if not (named := os.environ.get("COTENANT_AIPERF_PYTHON")):
         return aiperf_python()
     if not (found := shutil.which(named)):
