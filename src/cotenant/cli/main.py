@@ -96,6 +96,10 @@ COMMANDS = {
         "modes",
         "Print a mode's tenant pods as YAML, for an example site unless you set one.",
     ),
+    "workload": (
+        "workload",
+        "Print the workload file of your own Deployment, and say what was left out of it.",
+    ),
     "analyze": ("analyze", "Compute a device's throughput and latency from a load tool's results."),
     "export": ("exchange", "Write a bundle that someone else can check, import and run again."),
     "verify": (

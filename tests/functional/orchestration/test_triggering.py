@@ -12,6 +12,7 @@ from cotenant.config.catalogue import Catalogue
 from cotenant.config.identity import mode_of
 from cotenant.config.probe_templates import Probe
 from cotenant.config.templates import Mode
+from cotenant.endpoints.params import site_request
 from cotenant.planning.params import SweepRequest, find_input
 from cotenant.power.plan import plan_power
 from cotenant.probes.plan import plan_probes
@@ -40,6 +41,8 @@ OF_OTHER_PARAMS = "arms grid include exclude"
 # These are only looked up: in the warehouse, the catalogue, an input folder or a grid's settings.
 LOOKED_UP = {
     "power_model": "retrain_from abs_models_from",
+    # The name of a model is also sent to the site's own servers.
+    "measure_endpoints": "endpoints model models services dataset trace force_output_length",
     "placement_sweep": "study mode site nodes pods cluster",
     "burst_sweep": "study mode jobs include exclude",
 }
@@ -63,6 +66,7 @@ def planner(dag_id, catalogue):
         return partial(plan_run, catalogue, mode.name), {"site": site}
     return {
         "compare_modes": (partial(plan_study, catalogue), {"site": "lab", "modes": "cpu_shared"}),
+        "measure_endpoints": (partial(site_request, catalogue), {"site": "lab"}),
         "node_probe": (partial(plan_probes, catalogue), {"site": "lab"}),
         "power_model": (lambda given: plan_power(catalogue, given, None), {"site": "lab"}),
     }[dag_id]
@@ -77,7 +81,7 @@ def test_every_param_is_accounted_for(dags):
 
 
 def test_no_param_and_no_unknown_key_accepts_arbitrary_text(dags, tmp_path):
-    catalogue, taken, tried = catalogue_with(tmp_path), [], set()
+    catalogue, taken, tried = catalogue_with(tmp_path, endpoints={"a": "a:80"}), [], set()
     for dag_id, dag in dags.items():
         if not dag.params:
             continue
