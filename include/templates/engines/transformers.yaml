@@ -18,6 +18,8 @@ requires:
     otherwise: >-
       the site {{ site.name }} needs `transformers` under `runtimes`, with an image that has
       transformers[serving] 5.17, librosa and python-multipart. `cotenant up` adds it to the embedded site
+  - that: "{{ not workload.args }}"
+    otherwise: "it takes no flags, so remove the `args` of {{ workload.name }}"
   # A longer clip would count in full toward the real-time factor.
   - that: "{{ params.audio_s <= 30 }}"
     otherwise: "it transcribes only the first 30 s of a clip, and audio_s is {{ params.audio_s }}"

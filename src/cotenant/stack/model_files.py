@@ -99,16 +99,17 @@ def _fetch_weights(
     model: str, settings: Path, fetch: Callable[[Sequence[str]], dict[Path, Path]]
 ) -> dict[Path, Path]:
     """Fetch one set of safetensors files. A repository often holds its weights several times."""
-    choices = [["model.safetensors"], ["*.safetensors"]]
+    weights: dict[Path, Path] = {}
     if (settings / _INDEX).exists():
-        shards = set(json.loads((settings / _INDEX).read_bytes())["weight_map"].values())
+        shards = sorted(set(json.loads((settings / _INDEX).read_bytes())["weight_map"].values()))
         if not all(re.fullmatch(r"[\w.-]+\.safetensors", name) for name in shards):
             raise InputError(f"model: the {_INDEX} of {model} names files that are not its own")
-        choices.insert(0, sorted(shards))
-    for names in choices:
-        if weights := fetch(names):
-            return weights | (fetch([_LAST_LAYERS]) if (settings / "modules.json").exists() else {})
-    raise InputError(f"model: {model} has no weights in the safetensors format")
+        weights = fetch(shards)
+        if weights and (absent := [name for name in shards if Path(name) not in weights]):
+            raise InputError(f"model: {model} lacks {absent[0]}, which its {_INDEX} names")
+    if not (weights := weights or fetch(["model.safetensors"]) or fetch(["*.safetensors"])):
+        raise InputError(f"model: {model} has no weights in the safetensors format")
+    return weights | (fetch([_LAST_LAYERS]) if (settings / "modules.json").exists() else {})
 
 
 def _place(files: dict[Path, Path], folder: Path, put: Callable[[Path, Path], object]) -> None:

@@ -102,6 +102,16 @@ def test_the_demo_compares_three_modes_on_the_gpu(machine, demo):
     assert machine.driver.contexts_created == 0
 
 
+def test_the_demo_gives_another_kind_of_model_no_chat_lengths(machine, demo, whisper):
+    study, _ = demo("--set", "model=whisper")
+    assert {(plan.site.name, plan.engine.name) for plan in study.plans.values()} == {
+        ("embedded-gpu", "vllm")
+    }
+    machine.set(0, driver_version="570.86.15")
+    study, _ = demo("--set", "model=whisper")
+    assert {plan.engine.name for plan in study.plans.values()} == {"transformers"}
+
+
 def test_a_driver_without_mps_leaves_that_mode_out(machine, demo, monkeypatch):
     find = survey.find_program
     monkeypatch.setattr(survey, "find_program", lambda name: None if "mps" in name else find(name))

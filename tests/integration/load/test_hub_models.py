@@ -35,6 +35,11 @@ PASSAGES = [
     "Berlin is well known for its museums.",
 ]
 
+# transformers 5.17 computes these from the models' own weights. The scores are for token types
+# that are all 0, as llama.cpp's are.
+EXPECTED_SIMILARITIES = [-0.0795, 0.8055, 0.5391]
+EXPECTED_SCORES = [-9.444, -2.041, -6.864]
+
 
 @pytest.fixture
 def serving(tmp_path, monkeypatch):
@@ -70,6 +75,8 @@ def serving(tmp_path, monkeypatch):
             yield http, plan
         finally:
             server.stop()
+            if plan.workload.model.startswith("/"):
+                shutil.rmtree(plan.cached_model.folder)
 
     return serve
 
@@ -107,15 +114,17 @@ def test_embeddings_have_the_models_own_pooling(serving, tmp_path, source):
         reply = post(http, plan, "/v1/embeddings", input=[QUERY, *PASSAGES])
         longest = post(http, plan, "/v1/embeddings", input=["word " * 240] * 8)
     query, *passages = (each["embedding"] for each in reply["data"])
-    assert [float(np.dot(query, each)) for each in passages] == pytest.approx([0, 0, 0], abs=0.01)
+    assert [float(np.dot(query, each)) for each in passages] == pytest.approx(
+        EXPECTED_SIMILARITIES, abs=0.005
+    )
     assert (len(longest["data"]), longest["usage"]["prompt_tokens"]) == (8, 8 * 242)
 
 
 def test_the_reranker_puts_the_answer_first(serving):
     with serving(RERANKER) as (http, plan):
         reply = post(http, plan, "/v1/rerank", query=QUERY, documents=PASSAGES)
-    print(reply)
-    assert [each["index"] for each in reply["results"]] == [1, 2, 0]
+    scores = {each["index"]: each["relevance_score"] for each in reply["results"]}
+    assert scores == pytest.approx(dict(enumerate(EXPECTED_SCORES)), abs=0.05)
 
 
 def test_whisper_answers_under_the_workloads_name(serving):
@@ -130,7 +139,10 @@ def converted(folder, **config):
     settings = json.loads((folder / "config.json").read_text()) | config
     (folder / "config.json").write_text(json.dumps(settings))
     copy = ModelCopy(source=str(folder), version=folder_digest(folder), converted_for="chat")
-    obtain_model(copy)
+    try:
+        obtain_model(copy)
+    finally:
+        shutil.rmtree(copy.folder)
 
 
 def test_an_unknown_architecture_is_refused_by_name(tmp_path):

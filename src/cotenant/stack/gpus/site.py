@@ -99,17 +99,16 @@ def gpu_demo_params(given: Mapping[str, Any]) -> dict[str, Any] | None:
     fall back to, and InputError is raised.
     """
     catalogue, survey = Catalogue(), survey_gpus()
-    workload = catalogue.workload(
-        given.get("model", DEFAULT_MODEL), catalogue.get(Site, EMBEDDED_SITE)
-    )
-    engine = catalogue.get(Engine, given.get("engine") or workload.engine or LLAMACPP)
+    params, stated_engine = _params_for_model(catalogue, given)
+    engine = catalogue.get(Engine, stated_engine or params.get("engine", VLLM))
+    needs_gpu = stated_engine and "cpu" not in engine.device_kinds
     kinds = _kinds_of_named_modes(catalogue, given)
     reason = (
         "Only CPU modes were named."
         if kinds == {"cpu"}
         else why_not_on_gpu(survey, engine.name) or _why_site_is_stale(catalogue, survey)
     )
-    if reason and ("gpu" in kinds or "cpu" not in engine.device_kinds):
+    if reason and ("gpu" in kinds or needs_gpu):
         what = "the modes that were named need" if "gpu" in kinds else f"{engine.name} needs"
         raise InputError(f"The demo cannot use a GPU, which {what}. {reason}")
     if reason:
@@ -118,10 +117,29 @@ def gpu_demo_params(given: Mapping[str, Any]) -> dict[str, Any] | None:
         return None
     say(f"The demo runs on {label(survey.gpus[0])}.")
     if kinds:
-        return DEMO_PARAMS
+        return params
     if no_mps := survey.why_no_mps():
         say(f"Leaving out mps: {no_mps}")
-    return DEMO_PARAMS | {"modes": [mode for mode in DEMO_MODES if not (no_mps and mode == "mps")]}
+    return params | {"modes": [mode for mode in DEMO_MODES if not (no_mps and mode == "mps")]}
+
+
+def _params_for_model(
+    catalogue: Catalogue, given: Mapping[str, Any]
+) -> tuple[dict[str, Any], str | None]:
+    """Return the demo's params that suit the user's model, and the engine that is stated for it.
+
+    Where none is, a lone model gets llama.cpp if that serves its kind, since it installs sooner.
+    """
+    common = {key: DEMO_PARAMS[key] for key in ("site", "suite")}
+    if given.get("services"):
+        return common, given.get("engine")
+    site = catalogue.get(Site, EMBEDDED_SITE)
+    workload = catalogue.workload(given.get("model", DEFAULT_MODEL), site)
+    params = dict(DEMO_PARAMS) if workload.kind == "chat" else common
+    stated = given.get("engine") or workload.engine
+    if not stated and workload.kind in catalogue.get(Engine, LLAMACPP).kinds:
+        params["engine"] = LLAMACPP
+    return params, stated
 
 
 def why_not_on_gpu(survey: Survey, engine: str = LLAMACPP) -> str | None:
