@@ -352,6 +352,7 @@ def test_llamacpp_gets_a_converted_copy_on_a_gpu(machine, fetched, is_listed):
 @pytest.fixture
 def whisper(own_templates):
     sizes = {"weights_mib": 72, "context_tokens": 448, "startup_limit_s": 60}
+    sizes |= {"kv_bytes_per_token": 6144}
     lengths = {"input_tokens": 16, "output_tokens": 16}
     workload = {"description": "", "model": "openai/whisper-tiny", "kind": "transcription"}
     own_templates("workloads/whisper.yaml", json.dumps(workload | sizes | lengths))
