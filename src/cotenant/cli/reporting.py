@@ -53,8 +53,9 @@ def report(
         typer.Option(
             "--set",
             metavar="KEY=VALUE",
-            help="Judge by another slo_ttft_ms, slo_itl_ms, slo_percentile, price_per_hour, "
-            "isolation or baseline. Repeatable.",
+            help="Judge by another slo_ttft_ms, slo_itl_ms, slo_latency_ms, slo_percentile, "
+            "price_per_hour, isolation or baseline. A limit applies to each service that has that "
+            "latency. Repeatable.",
         ),
     ] = None,
     form: FormatOption = Format.TABLE,
@@ -84,6 +85,7 @@ def history(
     site: Annotated[str | None, typer.Option(help="Only this site.")] = None,
     mode: Annotated[str | None, typer.Option(help="Only this mode.")] = None,
     model: Annotated[str | None, typer.Option(help="Only runs that served this model.")] = None,
+    service: Annotated[str | None, typer.Option(help="Only the service of this name.")] = None,
     since: Annotated[
         datetime | None,
         typer.Option(help="Leave out earlier runs, to accept a change. In UTC."),
@@ -91,15 +93,15 @@ def history(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Compare the latest runs with earlier ones. Exits with 1 if any has regressed."""
-    wanted = {"site": site, "mode": mode, "model": model}
+    wanted = {"site": site, "mode": mode, "model": model, "service": service}
     with connect(warehouse_url()) as connection:
         rows = latest_history(connection, wanted, since and since.replace(tzinfo=UTC))
     _print_history(rows, form)
     for row in (row for row in rows if row["verdict"] == NOT_CHECKED):
-        say(f"Not checked: {row['mode']} on {row['site']}; its last run was stopped or excluded.")
+        say(f"Not checked: {_series_in_words(row)}; its last run was stopped or excluded.")
     problems = {"regressed": "regressed beyond the noise", NO_FIGURE: "no longer gives a figure"}
     if found := dict.fromkeys(
-        f"{row['mode']} on {row['site']} {problems[row['verdict']]}"
+        f"{_series_in_words(row)} {problems[row['verdict']]}"
         for row in rows
         if row["verdict"] in problems
     ):
@@ -108,12 +110,20 @@ def history(
         say("Nothing could be checked: that takes two earlier runs with the same settings.")
 
 
+def _series_in_words(row: dict[str, Any]) -> str:
+    """Name a row's service, mode and site, as in "search in mps on lab"."""
+    service, site = row["service"], row["site"]
+    return f"{service} in " * bool(service) + str(row["mode"]) + f" on {site}" * bool(site)
+
+
 def _print_history(rows: list[dict[str, Any]], form: Format) -> None:
     """Print the rows that compare the latest runs with earlier ones.
 
     Caveats do not fit in a table, so they are listed below it.
     """
-    columns = (*_HISTORY_COLUMNS, *(() if form is Format.TABLE else ("caveats",)))
+    columns = [*_HISTORY_COLUMNS, "caveats", "service"]
+    if form is Format.TABLE:
+        columns = ["service"] * any(row["service"] for row in rows) + list(_HISTORY_COLUMNS)
     print_records(rows, form, columns)
     caveats: dict[str, dict[str, None]] = {}
     for row in rows if form is Format.TABLE else ():

@@ -18,6 +18,7 @@ from cotenant.planning.sizing.configurations import (
     device_of,
     has_equal_tenants,
     succeeded,
+    why_not_for_planning,
     why_set_aside,
 )
 from cotenant.study.verdict.arms import Arm
@@ -65,6 +66,7 @@ def _arms_named(judgement: Judgement, name: str) -> list[Arm]:
         arm
         for arm in map(succeeded, judgement.arms)
         if arm.runs and has_equal_tenants(arm.example) and not arm.is_open_loop
+        if not why_not_for_planning(arm.runs[0])
     ]
     of_mode = [arm for arm in arms if canonical(arm.mode) == canonical(name)]
     return of_mode or [arm for arm in arms if canonical(arm.name) == canonical(name)]
@@ -82,7 +84,11 @@ def behaviour_in(
     study lacks the runs for this.
     """
     if not (arms := _arms_named(judgement, name)):
-        named = (a for a in judgement.arms if canonical(name) in map(canonical, (a.mode, a.name)))
+        named = [a for a in judgement.arms if canonical(name) in map(canonical, (a.mode, a.name))]
+        if why := next(
+            filter(None, (why_not_for_planning(r) for a in named for r in a.runs)), None
+        ):
+            raise InputError(f"{name} cannot be simulated from this run: {why}")
         if unfinished := [run for arm in named for run in arm.runs if run.status != "succeeded"]:
             raise InputError(f"{name} has no run that succeeded: {why_set_aside(unfinished[0])}")
         known = ", ".join(dict.fromkeys(arm.name for arm in judgement.arms))
@@ -133,7 +139,7 @@ def _slowdowns(judgement: Judgement, name: str, arms: Sequence[Arm]) -> list[_Sl
     if len({arm.scenario for arm in arms}) < len(arms) or len({*map(_device, arms)}) > 1:
         names = ", ".join(dict.fromkeys(arm.name for arm in arms))
         raise InputError(f"{name} may mean any of its arms {names}; name one")
-    baselines = [succeeded(arm) for arm in judgement.arms]
+    baselines = [succeeded(arm) for arm in judgement.whole_arms]
     found = [
         each
         for arm in arms

@@ -10,7 +10,7 @@ from cotenant.reporting.formats import AnyRow, Format
 
 STATUS_CODES = ("running", "stopped", "failed")
 # A page shows the caveats with these codes at its top, above the results.
-NOTICE_CODES = (*STATUS_CODES, "imported", "simulated", "cpu")
+NOTICE_CODES = (*STATUS_CODES, "imported", "simulated", "unverified", "cpu")
 _LONGEST_FAILURE = 900
 
 

@@ -55,6 +55,11 @@ def cost_per_million_tokens_sql(settings: str, tokens_per_s: str) -> str:
     return f"{per_hour} * 1e6 / {_SECONDS_PER_HOUR} / nullif({tokens_per_s}, 0)"
 
 
+def total_sql(column: str) -> str:
+    """Return SQL for the sum of a column over a group, which is NULL if any value is."""
+    return f"(CASE WHEN count(*) = count({column}) THEN sum({column}) END)"
+
+
 def cache_hit_pct(point: Mapping[str, Any], tenants: Sequence[Mapping[str, Any]]) -> float | None:
     """Return the percentage of a point's prompt tokens that came from the prefix cache.
 

@@ -18,7 +18,7 @@ from cotenant.warehouse.connection import Lock, driver_connection
 # The files in `views/`, in the order of creation: a view may select from any earlier one.
 _VIEW_FILES = (
     *("runs", "points", "capacities", "records", "faults", "imports", "judgements"),
-    *("simulations", "node_jobs", "power", "probes"),
+    *("services", "simulations", "node_jobs", "power", "probes"),
 )
 
 

@@ -399,6 +399,11 @@ def _columns(kind: Any, names: str) -> list[Column[Any]]:
     return [Column(name, kind) for name in names.split()]
 
 
+def _service_key() -> Column[Any]:
+    """Return the key column `service`. It is empty for a whole device, since a key has no NULL."""
+    return Column("service", Text, primary_key=True, server_default="")
+
+
 # The studies and single runs that have been judged, each with the version of the rules used.
 judged = Table(
     "judged", metadata, Column("subject_id", Uuid, primary_key=True), _required("rules", Integer)
@@ -412,6 +417,7 @@ audit = Table(
     _required("subject_id", Uuid, index=True),
     Column("reason", Text),
     Column("bars", ARRAY(Text)),
+    _service_key(),
 )
 
 # Whether each point that ran with an SLO met it. `met` is NULL if the point proves nothing.
@@ -421,6 +427,7 @@ slo_verdicts = Table(
     Column("point_id", Uuid, primary_key=True),
     _required("subject_id", Uuid, index=True),
     Column("met", Boolean),
+    _service_key(),
 )
 
 recommendations = Table(
@@ -448,6 +455,7 @@ estimates = Table(
     *_columns(Double, "value low high"),
     Column("rounds", Integer),
     Column("barred_by", ARRAY(Text)),
+    _service_key(),
 )
 
 comparisons = Table(
@@ -459,6 +467,22 @@ comparisons = Table(
     Column("rounds", Integer),
     *_columns(Text, "verdict note"),
     *_columns(ARRAY(Text), "flags setup_differences"),
+    _service_key(),
+)
+
+service_results = Table(
+    "service_results",
+    metadata,
+    Column("subject_id", Uuid, primary_key=True),
+    *(Column(name, Text, primary_key=True) for name in ("scenario", "arm", "service", "metric")),
+    Column("load", Double, primary_key=True),
+    *_columns(Text, "mode origin device_kind kind model reason baseline throughput_figure note"),
+    *_columns(Integer, "tenants copies requests rounds"),
+    *_columns(Double, "percentile latency_ms limit_ms alone_latency_ms"),
+    *_columns(Double, "slowdown slowdown_low slowdown_high"),
+    *_columns(Double, "throughput alone_throughput throughput_ratio"),
+    *_columns(Boolean, "met alone_met"),
+    Column("barred_by", ARRAY(Text)),
 )
 
 standings = Table(
@@ -496,6 +520,7 @@ history = Table(
     Column("verdict", Text),
     Column("setup_changes", ARRAY(Text)),
     Column("method", Text),
+    _service_key(),
     Index("history_regressed", "run_id", postgresql_where=text("verdict = 'regressed'")),
 )
 

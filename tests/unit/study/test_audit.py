@@ -5,11 +5,11 @@ from collections import defaultdict
 import pytest
 
 from cotenant.study.store.facts import run_from
-from cotenant.study.verdict.facts import FIGURES
+from cotenant.study.verdict.facts import CHAT_FIGURES
 from cotenant.study.verdict.history import setup_changes
 from tests.support.made_up_studies import judged, only, point, run
 
-ALL = set(FIGURES)
+ALL = set(CHAT_FIGURES)
 RATES = {name for name in ALL if "token" in name}
 TAILS = {"ttft_p99_ms", "itl_p99_ms"}
 

@@ -41,7 +41,7 @@ from cotenant.exchange.importers.tool_sources import KEPT_AS_FILES, NOT_CHECKED,
 from cotenant.exchange.verify.findings import Findings
 from cotenant.exchange.verify.measured import check_attempt
 from cotenant.study.store.facts import run_from, study_from
-from cotenant.study.store.judging import RULES
+from cotenant.study.store.judging import RULES, stored_row
 from cotenant.study.verdict.facts import FaultCell, Latencies, PointFacts, StudyFacts
 from cotenant.study.verdict.judgement import Judgement
 from cotenant.warehouse import formulas
@@ -124,7 +124,8 @@ def _read_table(contents: Contents, table: Table, found: Findings) -> None:
     else:
         contents.tables[name] = data = read_parquet(table, path)
         csv.add(data)
-        keys = {tuple(row[each.name] for each in table.primary_key) for row in data.rows}
+        # A table of an earlier version may lack a column of today's key.
+        keys = {tuple(row.get(each.name) for each in table.primary_key) for row in data.rows}
         columns, has_a_key_twice = data.columns, len(keys) < len(data.rows)
     if not csv.matches(path.with_suffix(".csv")):
         found.problems.append(f"{table_file(name, 'csv')}: differs from {table_file(name)}")
@@ -295,7 +296,7 @@ def judged_tables(contents: Contents) -> dict[str, TableData]:
         name: TableData(
             table.c.keys(),
             [
-                {name: _python_value((row | key).get(name)) for name in table.c.keys()}  # noqa: SIM118
+                {name: _python_value(value) for name, value in stored_row(table, row | key).items()}
                 for row in getattr(judgement, name)
             ],
         )
@@ -344,6 +345,8 @@ def _point(contents: Contents, run: Row, row: Row) -> PointFacts:
     computed = {
         "verified": attempt["verified"],
         "tenants": run["tenants"],
+        "origin": run["origin"],
+        "window_s": row["window_end_ns"] and (row["window_end_ns"] - row["window_start_ns"]) / 1e9,
         "flag_reasons": row["flags"],
         "trials": row["stated_trials"] or 1,
         "cache_hit_pct": formulas.cache_hit_pct(row, tenants),
@@ -360,9 +363,10 @@ def _point(contents: Contents, run: Row, row: Row) -> PointFacts:
     requests, key = contents.large["requests"], {"point_id": row["point_id"], "is_warmup": False}
     names = sorted(each["tenant"] for each in tenants) if requests.count(**key) else []
     latencies = {name: _latencies(requests.rows(**key, tenant=name)) for name in names}
+    by_name = {each["tenant"]: each for each in sorted(tenants, key=lambda each: each["tenant"])}
     # A bundle of an earlier version lacks the newer columns, which its import leaves empty.
     stored = dict.fromkeys(STORED["points"].c.keys()) | row
-    return PointFacts(row["point_id"], row["load"], stored | computed, latencies)
+    return PointFacts(row["point_id"], row["load"], stored | computed, latencies, by_name)
 
 
 def _latencies(requests: Iterable[Row]) -> Latencies:

@@ -27,7 +27,7 @@ from cotenant.study.verdict.judgement import Judgement
 from cotenant.study.verdict.readings import Readings
 
 # These settings and a mode's options distinguish measured configurations from each other.
-_DEPLOYMENT = ("site", "engine", "tenants", "share", "execution", "memory_use")
+_DEPLOYMENT = ("site", "engine", "tenants", "share", "execution", "memory_use", "prefix_caching")
 # These settings distinguish imported configurations.
 _IMPORTED = ("suite", "execution", "dataset", "endpoint", "streaming")
 # This allows for floating-point error: 0.3 requests/s must need three replicas of 0.1, not four.
@@ -115,6 +115,19 @@ def device_of(run: RunFacts) -> str:
     return str(product or (f"GPU of {site}" if site else "unnamed GPU"))
 
 
+def why_not_for_planning(run: RunFacts) -> str | None:
+    """Say why no plan may rest on a run, or return None. Plans count equal chat tenants."""
+    if run.is_external:
+        return "it loaded servers that already ran, so its sharing mode and device are not verified"
+    if run.services:
+        return "it lists services, and plans rest on runs of one chat model without `services`"
+    if kinds := {point.kind for point in run.points} - {"chat"}:
+        return f"its model is of the kind {kinds.pop()}, and plans rest on runs of chat models"
+    if run.origin == "measured" and isinstance(run.settings.get("dataset"), dict):
+        return "it sent a dataset, and plans rest on requests of one stated length"
+    return None
+
+
 def has_equal_tenants(run: RunFacts) -> bool:
     """Tell whether all of a run's tenants had the same model, share and load."""
     settings = run.settings
@@ -128,6 +141,8 @@ def find_configs(sources: Iterable[MeasurementSource]) -> list[SharingConfig]:
     for source in sources:
         for arm in source.judgement.arms:
             if not arm.runs or not has_equal_tenants(run := arm.runs[0]) or _is_trace(run):
+                continue
+            if why_not_for_planning(run):
                 continue
             name = run.mode if run.origin == "measured" else run.arm
             deployment = _deployment(run)

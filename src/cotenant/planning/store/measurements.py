@@ -6,20 +6,32 @@ from uuid import UUID
 from cotenant.common.errors import InputError
 from cotenant.common.validation import canonical, match_name
 from cotenant.config.catalogue import Catalogue, usual_sites
+from cotenant.config.identity import EXTERNAL_MODE
 from cotenant.config.site import EMBEDDED_SITE
 from cotenant.config.templates import Mode
 from cotenant.planning.behaviour import Behaviour
 from cotenant.planning.measured_behaviour import MemoryUse, behaviour_in
-from cotenant.planning.sizing.configurations import MeasurementSource, run_words
+from cotenant.planning.sizing.configurations import (
+    MeasurementSource,
+    run_words,
+    why_not_for_planning,
+)
 from cotenant.study.store.facts import credit_of, read_study
 from cotenant.study.verdict.facts import StudyFacts
 from cotenant.study.verdict.judgement import Judgement
 from cotenant.warehouse.reading import Reader, rows_of, subject_in
 
 _MOST_TRIED = 5
-_LATEST = """
+# The runs that `why_not_for_planning` allows. Others must not take their place among the latest.
+_FOR_PLANNING = f"""
+    origin = 'measured' AND mode <> '{EXTERNAL_MODE}'
+    AND settings ->> 'arrival' IS DISTINCT FROM 'services'
+    AND jsonb_typeof(settings -> 'dataset') IS DISTINCT FROM 'object'
+    AND NOT EXISTS (SELECT FROM results.tenant_points t WHERE t.run_id = runs.run_id AND t.kind <> 'chat')
+"""
+_LATEST = f"""
     SELECT study_id FROM results.runs
-    WHERE origin = 'measured' AND study_id IS NOT NULL AND status = 'succeeded'
+    WHERE {_FOR_PLANNING} AND study_id IS NOT NULL AND status = 'succeeded'
     GROUP BY 1
     HAVING array_agg(replace(lower(mode), '-', '_')) || array_agg(replace(lower(arm), '-', '_'))
            @> %s::text[]
@@ -43,14 +55,14 @@ _MEMORY = """
     GROUP BY 1
 """
 _LATEST_PER_MODEL = 10
-_LATEST_STUDIES = """
+_LATEST_STUDIES = f"""
     SELECT id FROM (
         SELECT coalesce(study_id, run_id) AS id, max(started_at) AS at,
                row_number() OVER (
                    PARTITION BY model, settings ->> 'arrival', bool_or(status = 'succeeded')
                    ORDER BY max(started_at) DESC) AS age
         FROM results.runs
-        WHERE origin = 'measured' AND stored_points > 0 AND (%s::text IS NULL OR site = %s)
+        WHERE {_FOR_PLANNING} AND stored_points > 0 AND (%s::text IS NULL OR site = %s)
           AND (%s OR replace(lower(model), '-', '_') = ANY (%s))
         GROUP BY 1, model, settings ->> 'arrival') found
     WHERE age <= %s GROUP BY id ORDER BY max(at) DESC
@@ -132,10 +144,16 @@ def latest_measured(connection: Reader, models: Collection[str], site: str | Non
 def read_sources(
     connection: Reader, ids: Sequence[UUID], site: str | None
 ) -> list[MeasurementSource]:
-    """Read studies and lone runs for sizing, keeping only the runs of `site` if it is given."""
+    """Read studies and lone runs for sizing, keeping only the runs of `site` if it is given.
+
+    It raises InputError for one that has points, but none on which a plan may rest.
+    """
     sources = []
     for subject_id in ids:
         study = read_study(connection, subject_id)
+        reasons = [why_not_for_planning(run) for run in study.runs if run.points]
+        if reasons and all(reasons):
+            raise InputError(f"no plan can rest on {subject_id.hex[:8]}: {reasons[0]}")
         runs = [run for run in study.runs if site in (None, run.settings.get("site"))]
         credit = credit_of(connection, subject_id)
         sources.append(MeasurementSource(Judgement(StudyFacts(study.settings, runs)), credit))

@@ -10,15 +10,19 @@ from typing import Any, NamedTuple, Self, TypedDict, cast
 from uuid import UUID
 
 from cotenant.common.errors import InputError
+from cotenant.common.text import listed
 from cotenant.common.validation import match_keys, match_name
 from cotenant.config.params import Goal
+from cotenant.config.services import SETTINGS_OF_KIND, Slo
 from cotenant.power.store.tenant_energy import tenant_energy_rows
 from cotenant.probes.findings import ProbeRow, nearest_probes, probes_beside, without_bulk
 from cotenant.reporting.formats import AnyRow
 from cotenant.reporting.report import Caveat
 from cotenant.study.store.facts import read_study
 from cotenant.study.verdict.arms import ONLY_SCENARIO, baseline_names
+from cotenant.study.verdict.facts import StudyFacts, models_in
 from cotenant.study.verdict.judgement import Judgement
+from cotenant.warehouse.formulas import fault_verdict_rank_sql
 from cotenant.warehouse.reading import MAX_LISTED, Reader, Row, can_read, rows_of
 
 TABLES = (
@@ -40,6 +44,9 @@ TABLES = (
     "published",
     "tenant_energy",
     "probes",
+    "service_results",
+    "service_points",
+    "service_faults",
 )
 _CHOICES = (*Goal.model_fields, "baseline")
 _TIMELINE_STEPS = 400
@@ -81,6 +88,14 @@ _FAULTS = """
     WHERE %s IN (study_id, run_id)
     GROUP BY fault, victim, arm, origin, device_kind
     ORDER BY fault, victim DESC, arm
+"""
+_SERVICE_FAULTS = f"""
+    SELECT fault, victim, arm, service, string_agg(DISTINCT offender_service, ', ') AS offender_service,
+           (array_agg(verdict ORDER BY {fault_verdict_rank_sql("verdict")}))[1] AS verdict,
+           sum(trials) AS trials, max(slowdown) AS slowdown, sum(failed_requests) AS failed_requests,
+           max(longest_recovery_s) AS longest_recovery_s
+    FROM results.service_faults WHERE run_id = ANY (%s)
+    GROUP BY fault, victim, arm, service ORDER BY fault, victim DESC, arm, service
 """
 _INJECTIONS = """
     SELECT run_id, arm, fault, victim, verdict, injected_at, watched_until
@@ -220,6 +235,7 @@ class StudyContent:
         goal = check_choices(choices)
         baseline = goal.pop("baseline", None)
         baselines = [match_name("arm", baseline, study.arm_names)] if baseline else []
+        _require_applicable(goal, study)
         row = cast(SubjectRow, subject | {"models": study.models})
         return cls(connection, row, Judgement(study, goal, baselines), related)
 
@@ -251,7 +267,13 @@ class StudyContent:
     def is_rejudged(self) -> bool:
         """Whether the goal or the baselines differ from those that the study ran with."""
         used, study = self.judgement, self.judgement.study
-        return (used.goal, used.baselines) != (
+        of_services = used.mixes and any(
+            each.goal.limits_ms != each.arm.slo.limits_ms
+            or each.goal.slo_percentile != each.arm.slo.slo_percentile
+            for mix in used.mixes.values()
+            for each in mix.results
+        )
+        return bool(of_services) or (used.goal, used.baselines) != (
             Goal.from_settings(study.settings),
             baseline_names(study),
         )
@@ -270,19 +292,34 @@ class StudyContent:
     def audit(self) -> list[Row]:
         """Return a row for each audit flag, with the configuration, round and load flagged."""
         points = {
-            point.point_id: {**arm.labels, "round": run.round, "load": point.load}
-            for arm in self.judgement.arms
+            point.key: {**arm.labels, "round": run.round, "load": point.load}
+            for arm in self.judgement.parts
             for run in arm.runs
             for point in run.points
         }
         return [
-            {**points[row["point_id"]], **row, "bars": tuple(row["bars"])}
+            {**points[row["point_id"], row["service"]], **row, "bars": tuple(row["bars"])}
             for row in self.judgement.audit
         ]
 
     @cached_property
     def faults(self) -> list[FaultRow]:
         return fault_rows(self.connection, self.subject["id"])
+
+    @cached_property
+    def service_points(self) -> list[Row]:
+        """The metrics of each service in each point."""
+        if not can_read(self.connection, "service_points"):
+            return []
+        query = "SELECT * FROM results.service_points WHERE run_id = ANY (%s)"
+        order = "ORDER BY load, arm, round, trial, device, service"
+        return rows_of(self.connection, f"{query} {order}", self._run_ids)
+
+    @cached_property
+    def service_faults(self) -> list[Row]:
+        """What each fault did to each listed service in each arm, at worst over the rounds."""
+        ids = [run.run_id for run in self.judgement.study.runs if run.services]
+        return rows_of(self.connection, _SERVICE_FAULTS, ids) if ids else []
 
     @cached_property
     def evidence(self) -> list[Row]:
@@ -355,8 +392,22 @@ class StudyContent:
 def check_choices(choices: Mapping[str, Any]) -> dict[str, Any]:
     """Validate a user's goal and baseline, and return them under their canonical names."""
     chosen = match_keys("choice", choices, _CHOICES)
+    if chosen.get("slo_percentile") == "":
+        del chosen["slo_percentile"]
     Goal.from_settings(chosen)
     return chosen
+
+
+def _require_applicable(goal: Mapping[str, Any], study: StudyFacts) -> None:
+    """Refuse a limit that none of a study's services has, which would otherwise seem to be met."""
+    if not study.runs or not all(run.services for run in study.runs):
+        return
+    kinds = sorted({each["kind"] for run in study.runs for each in run.services})
+    for name in Slo.from_settings(goal).limits_ms:
+        if not any(f"slo_{name}_ms" in SETTINGS_OF_KIND[kind] for kind in kinds):
+            raise InputError(
+                f"slo_{name}_ms: it applies to none of these services, of the kind {listed(kinds)}"
+            )
 
 
 def list_subjects(connection: Reader) -> list[Row]:
@@ -377,9 +428,8 @@ def _verdict_columns(subject: Row, scenarios: Sequence[Row]) -> Row:
 
     It has no headline or caveat until one of its runs has ended.
     """
-    planned = subject["settings"].get("models") or [subject["settings"].get("model")]
     return {
-        "models": (scenarios and scenarios[0]["models"]) or list(filter(None, planned)),
+        "models": (scenarios and scenarios[0]["models"]) or models_in(subject["settings"]),
         "headlines": [
             f"With {row['scenario']}: " * (row["scenario"] != ONLY_SCENARIO) + row["headline"]
             for row in scenarios

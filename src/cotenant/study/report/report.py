@@ -8,13 +8,14 @@ from typing import Any
 from markupsafe import Markup
 
 from cotenant.config.identity import PROBE_DAG_ID
+from cotenant.config.services import SETTINGS_OF_KIND
 from cotenant.power.report.tenant_energy import energy_section
 from cotenant.probes.report.report import probes_section
 from cotenant.reporting.charts import GREY, Spec, draw, mode_colours
 from cotenant.reporting.formats import AnyRow, Format, grouped
 from cotenant.reporting.pages import Templates
 from cotenant.reporting.report import NOTICE_CODES, OFFLINE, PageContext, Report
-from cotenant.study.report import terminal
+from cotenant.study.report import services, terminal
 from cotenant.study.report.content import (
     TABLES,
     InjectionRow,
@@ -25,8 +26,9 @@ from cotenant.study.report.content import (
 )
 from cotenant.study.verdict.arms import ONLY_SCENARIO, arms_by_fact, by_scenario
 from cotenant.study.verdict.capacity import common_throughput
-from cotenant.study.verdict.facts import FIGURES
+from cotenant.study.verdict.facts import CHAT_FIGURES, COUNTERPARTS, FIGURES, LATENCY_LABELS
 from cotenant.study.verdict.isolation import ISOLATION_LEVELS
+from cotenant.study.verdict.judgement import Judgement
 from cotenant.study.verdict.rows import ComparisonRow, EstimateRow, FrontierRow
 from cotenant.study.verdict.wording import causes
 
@@ -286,11 +288,21 @@ def _layer(mark: Spec, encoding: Spec, only: str = "") -> Spec:
     return {"mark": mark, "encoding": encoding, "transform": [{"filter": test}] if only else []}
 
 
+def _excluded_metrics(bars: Sequence[str], kind: str) -> str:
+    """Name the metrics of one kind of tenant that an audit flag excludes."""
+    if set(bars) >= set(CHAT_FIGURES):
+        return "every metric"
+    own = (name for name in bars if kind == "chat" or name in COUNTERPARTS)
+    return "; ".join(FIGURES[name].label for name in own) or "nothing"
+
+
 _TEMPLATES = Templates(
     "study",
     "power",
     "probes",
     causes=causes,
+    excluded_metrics=_excluded_metrics,
+    metric_label=services.metric_label,
     goal_in_words=terminal.goal_in_words,
     label=lambda figure: FIGURES[figure].label if figure in FIGURES else figure,
 )
@@ -303,7 +315,7 @@ class StudyReport(StudyContent, Report):
         judgement = self.judgement
         modes = {arm.name: arm.mode for arm in judgement.arms}
         colours = mode_colours(modes.values())
-        styles = ArmStyles(modes, colours)
+        styles, colour = ArmStyles(modes, colours), {a: colours[m] for a, m in modes.items()}
         general = [caveat for caveat in self.caveats if caveat.scenario is None]
         may_see_probes = context.may_see({"dag_id": PROBE_DAG_ID, "dag_ids": []})
         nearest = self.nearest_probes if may_see_probes else []
@@ -316,8 +328,10 @@ class StudyReport(StudyContent, Report):
             query=context.query and f"?{context.query}",
             is_live=self.subject["status"] == "running",
             refresh=context.should_refresh(self.subject["status"]),
-            colour={arm: colours[mode] for arm, mode in modes.items()},
-            scenarios=[_scenario(self, name, styles) for name in by_scenario(judgement.arms)],
+            colour=colour,
+            scenarios=[
+                _scenario(self, name, styles, colour) for name in by_scenario(judgement.arms)
+            ],
             timeline=timeline_chart(self.timeline, self.runs, self.points, self.injections, styles),
             energy=energy_section(self.tenant_energy),
             setup=arms_by_fact(judgement.study.runs),
@@ -326,7 +340,8 @@ class StudyReport(StudyContent, Report):
             simulations=list(filter(context.may_see, self.simulations)),
             notices=[caveat for caveat in general if caveat.code in NOTICE_CODES],
             caveats=[caveat for caveat in general if caveat.code not in NOTICE_CODES],
-            figure_count=len(FIGURES),
+            kinds={(a.scenario, a.service_name): a.kind for a in judgement.parts if a.runs},
+            latencies=_latencies_in_form(judgement),
             single_tenant_arms={arm.name for arm in judgement.arms if arm.tenants == 1},
         )
 
@@ -342,43 +357,69 @@ class StudyReport(StudyContent, Report):
         return [of_study, *of_runs] if of_study else of_runs
 
 
-def _scenario(content: StudyContent, name: str, styles: ArmStyles) -> dict[str, Any]:
+def _latencies_in_form(judgement: Judgement) -> list[str]:
+    """Return the params of the latency limits that some tenant of the study can have."""
+    kinds = {part.kind for part in judgement.parts}
+    usable = {key for kind, keys in SETTINGS_OF_KIND.items() if kind in kinds for key in keys}
+    return [key for name in LATENCY_LABELS if (key := f"slo_{name}_ms") in usable]
+
+
+def _scenario(
+    content: StudyContent, name: str, styles: ArmStyles, colour: Mapping[str, str]
+) -> dict[str, Any]:
     """Return the page's advice, tables and charts for one set of arms that are ranked together."""
     judgement = content.judgement
     estimates = [row for row in judgement.estimates if row["scenario"] == name]
     frontier = [row for row in judgement.frontier if row["scenario"] == name]
-    throughput = common_throughput(by_scenario(judgement.arms)[name])
-    usable = Counter(row["figure"] for row in estimates if not row["barred_by"])
-    charts = []
-    for kind, limit_ms in (
-        ("ttft", judgement.goal.slo_ttft_ms),
-        ("itl", judgement.goal.slo_itl_ms),
-    ):
-        # Draw the p99, unless the median has more values that are not excluded.
-        for latency in sorted((f"{kind}_p99_ms", f"{kind}_p50_ms"), key=lambda f: -usable[f]):
-            if chart := tradeoff_chart(estimates, throughput, latency, limit_ms, styles):
-                charts.append(chart)
-                break
+    results = services.shown([row for row in judgement.service_results if row["scenario"] == name])
+    if name in judgement.mixes:
+        charts = services.charts(results, colour)
+    else:
+        throughput = common_throughput(by_scenario(judgement.arms)[name])
+        charts = _tradeoff_charts(estimates, throughput, judgement.goal.limits_ms, styles)
     # Where the loads are equal, the comparison per tenant would repeat the one per device.
     comparisons = [
         row
         for row in judgement.comparisons
         if row["scenario"] == name
-        if row["basis"] == "per_device" or row["load"] != row["baseline_load"]
+        if row["basis"] == "per_device" or row["load"] != row["baseline_load"] or row["service"]
     ]
     return {
         "name": None if name == ONLY_SCENARIO else name,
         "advice": next(advice for advice in judgement.advice if advice.scenario == name),
         "caveats": [caveat for caveat in content.caveats if caveat.scenario == name],
         "standings": [row for row in judgement.standings if row["scenario"] == name],
+        "is_mix": name in judgement.mixes,
+        "services": results,
         "charts": charts,
         "estimates": _pivot(estimates),
         "comparisons": {
-            key: _pivot(rows) for key, rows in grouped(comparisons, "baseline", "basis").items()
+            key: _pivot(rows)
+            for key, rows in grouped(comparisons, "baseline", "basis", "service").items()
         },
         "frontier": frontier,
         "frontier_chart": frontier_chart(frontier, styles),
     }
+
+
+def _tradeoff_charts(
+    estimates: Sequence[EstimateRow],
+    throughput: str,
+    limits_ms: Mapping[str, float],
+    styles: ArmStyles,
+) -> list[Markup]:
+    """Draw throughput against each latency that the estimates have."""
+    usable = Counter(row["figure"] for row in estimates if not row["barred_by"])
+    charts = []
+    for name in LATENCY_LABELS:
+        # Draw the p99, unless the median has more values that are not excluded.
+        for latency in sorted((f"{name}_p99_ms", f"{name}_p50_ms"), key=lambda f: -usable[f]):
+            if chart := tradeoff_chart(
+                estimates, throughput, latency, limits_ms.get(name, 0), styles
+            ):
+                charts.append(chart)
+                break
+    return charts
 
 
 def _pivot(rows: Sequence[EstimateRow | ComparisonRow]) -> dict[str, Any]:

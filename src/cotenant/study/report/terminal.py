@@ -18,10 +18,19 @@ from cotenant.reporting.formats import (
     print_table,
 )
 from cotenant.reporting.wording import percent, words
+from cotenant.study.report import services
 from cotenant.study.report.content import FaultRow, StudyContent
 from cotenant.study.verdict.arms import ONLY_SCENARIO, Arm, baselines_of
 from cotenant.study.verdict.capacity import attainment
-from cotenant.study.verdict.facts import FIGURES, PERCENTILES, THROUGHPUTS, PointFacts, RunFacts
+from cotenant.study.verdict.facts import (
+    CHAT_PERCENTILES,
+    COUNTERPARTS,
+    FIGURES,
+    FIGURES_OF_KIND,
+    THROUGHPUTS,
+    PointFacts,
+    RunFacts,
+)
 from cotenant.study.verdict.judgement import Judgement
 from cotenant.study.verdict.readings import Readings, combine_points
 from cotenant.study.verdict.rows import ArmLabels
@@ -37,7 +46,7 @@ _COLUMNS = (
     "points",
     "tokens_per_s",
     "of_baseline_pct",
-    *PERCENTILES,
+    *CHAT_PERCENTILES,
     "requests",
     "failed_requests",
     "other_cpu_cores",
@@ -56,7 +65,7 @@ _COLUMNS = (
     "caveats",
     "caveat_codes",
 )
-_AUDITED = ("tokens_per_s", *PERCENTILES, "joules_per_token", "goodput_tokens_per_s")
+_AUDITED = ("tokens_per_s", *CHAT_PERCENTILES, "joules_per_token", "goodput_tokens_per_s")
 _FAULT_HEADINGS = (
     "fault",
     "victim",
@@ -91,13 +100,21 @@ class LevelRow(ArmLabels):
 
 
 def print_result(report: StudyContent, form: Format) -> None:
-    """Print all results of a finished DAG run. As CSV or JSON, only the points go to stdout."""
-    print_comparison(report.judgement, form)
+    """Print all results of a finished DAG run.
+
+    As CSV or JSON, only one table goes to stdout: the services' results, or else the points.
+    """
+    judgement = report.judgement
+    if form is Format.TABLE or not judgement.mixes:
+        print_comparison(judgement, form)
+    if judgement.mixes:
+        services.print_results(judgement, form)
     if form is Format.TABLE:
         _print_verdicts(report)
         _print_published(report)
     print_faults(report.faults, form)
     if form is Format.TABLE:
+        services.print_faults(report.service_faults)
         print()
     _print_advice(report, form)
 
@@ -106,6 +123,9 @@ def print_standings(report: StudyContent, form: Format) -> None:
     """Print the recommendation and its caveats. As CSV or JSON, print the standings too."""
     if form is not Format.TABLE:
         print_records(report.judgement.standings, form)
+    elif report.judgement.service_results:
+        services.print_results(report.judgement, form)
+        print()
     _print_advice(report, form)
 
 
@@ -113,9 +133,10 @@ def print_comparison(judgement: Judgement, form: Format) -> None:
     """Print the arms side by side at each load, with each excluded metric marked."""
     rows = level_rows(judgement)
     if form is not Format.TABLE:
-        print_records(rows, form, _COLUMNS)
+        print_records(rows, form, [*_COLUMNS, *_other_figures(judgement)])
     elif rows:
-        print(printable(_title([run for run in judgement.study.runs if run.points])), end="\n\n")
+        runs = [run for run in judgement.study.runs if run.points and not run.services]
+        print(printable(_title(runs)), end="\n\n")
         # Ratios that have intervals are printed in a separate table.
         _print_levels(rows, not any(row["ratio_low"] for row in judgement.comparisons))
         print()
@@ -123,12 +144,21 @@ def print_comparison(judgement: Judgement, form: Format) -> None:
             print_note(note, sys.stdout)
 
 
+def _other_figures(judgement: Judgement) -> list[str]:
+    """Return the metrics that the arms have beyond those of any chat study."""
+    points = (point for arm in judgement.whole_arms for run in arm.runs for point in run.points)
+    found = {name for point in points for name in point.figures}
+    return [name for name in FIGURES if name in COUNTERPARTS and name in found]
+
+
 def level_rows(judgement: Judgement) -> list[LevelRow]:
     """Return a row of metrics for each arm and load, combined over all trials and rounds.
 
-    Points whose throughput the audit has excluded get a separate row.
+    Points whose throughput the audit has excluded get a separate row. Arms that list services get
+    none, since their metrics are by service.
     """
-    arms, runs = judgement.arms, judgement.study.runs
+    arms, runs = judgement.whole_arms, judgement.study.runs
+    audited = [*_AUDITED, *_other_figures(judgement)]
     per_device = any(len({point.get("device") for point in run.points}) > 1 for run in runs)
     groups = {arm: _group_points(judgement, arm, per_device) for arm in arms}
     # An arm that is in several scenarios is shown once.
@@ -142,12 +172,16 @@ def level_rows(judgement: Judgement) -> list[LevelRow]:
         for (load, device, is_unranked), points in sorted(groups[arm].items()):
             columns = {**arm.labels, "load": load, "device": device, "models": arm.example.models}
             columns |= _unaudited_columns(points)
-            columns |= _audited_metrics(arm, points, judgement.readings)
+            columns |= _audited_metrics(arm, points, audited, judgement.readings)
             row = cast(LevelRow, columns | verdict)
+            figure = FIGURES_OF_KIND[arm.kind][0]
+            is_comparable = base and base.kind == arm.kind and not is_unranked
             reference = (
-                None if is_unranked or not base else _baseline_rate(groups[base], load, device)
+                _baseline_rate(groups[base], figure, load, device)
+                if base and is_comparable
+                else None
             )
-            rate = row["tokens_per_s"]
+            rate = columns[figure]
             row["of_baseline_pct"] = (
                 100 * rate / reference if reference and rate is not None else None
             )
@@ -164,8 +198,8 @@ def _group_points(judgement: Judgement, arm: Arm, per_device: bool) -> _PointGro
     return groups
 
 
-def _baseline_rate(groups: _PointGroups, load: float, device: str) -> float | None:
-    """Return the baseline's tokens/s at a load: on the same GPU if it ran there, or else on all.
+def _baseline_rate(groups: _PointGroups, figure: str, load: float, device: str) -> float | None:
+    """Return the baseline's throughput at a load: on the same GPU if it ran there, else on all.
 
     The fallback is needed because not every mode can choose which GPUs it runs on.
     """
@@ -175,7 +209,7 @@ def _baseline_rate(groups: _PointGroups, load: float, device: str) -> float | No
         if group_load == load and not is_unranked
         for point in points
     ]
-    return _combined("tokens_per_s", groups.get((load, device, False), anywhere))
+    return _combined(figure, groups.get((load, device, False), anywhere))
 
 
 def _combined(column: str, points: Sequence[PointFacts]) -> float | None:
@@ -200,13 +234,15 @@ def _total(column: str, points: Sequence[PointFacts]) -> int | None:
     return None if None in counts else sum(counts)
 
 
-def _audited_metrics(arm: Arm, points: Sequence[PointFacts], readings: Readings) -> dict[str, Any]:
+def _audited_metrics(
+    arm: Arm, points: Sequence[PointFacts], names: Sequence[str], readings: Readings
+) -> dict[str, Any]:
     """Combine each metric over the points where the audit has not excluded it.
 
     A metric that is excluded at every point is combined over all, and listed under "excluded".
     """
     row: dict[str, Any] = {"excluded": []}
-    for name in _AUDITED:
+    for name in names:
         rounds = (
             [p for p in points if any(p is other for other in run.points)] for run in arm.runs
         )
@@ -221,16 +257,30 @@ def _audited_metrics(arm: Arm, points: Sequence[PointFacts], readings: Readings)
 
 
 def _title(runs: Sequence[RunFacts]) -> str:
+    """Say in one line what was measured, with which requests and for how long."""
+
     def setting(key: str) -> str:
-        return "/".join(dict.fromkeys(str(run.settings[key]) for run in runs))
+        return "/".join(dict.fromkeys(str(run.settings.get(key)) for run in runs))
 
     first, models = runs[0], dict.fromkeys(name for run in runs for name in run.models)
+    kind, dataset = first.points[0].kind, first.settings.get("dataset")
+    if isinstance(dataset, dict) and dataset.get("file"):
+        requests = f"the prompts of {dataset['file']}"
+    elif kind == "chat":
+        requests = f"{setting('input_tokens')} tokens in, {setting('output_tokens')} out"
+    elif kind == "transcription":
+        requests = f"{setting('audio_s')} s of audio a request"
+    else:
+        requests = f"{setting('inputs')} × {setting('input_tokens')} tokens a request"  # noqa: RUF001
+    engine = f" on {setting('engine')}" * bool(first.settings.get("engine"))
     return (
-        f"{first.device_kind.upper()} results, {first.origin}: {listed(models)} on "
-        f"{setting('engine')}, {setting('input_tokens')} tokens in, "
-        f"{setting('output_tokens')} out, "
+        f"{_results_of(first.device_kind)}, {first.origin}: {listed(models)}{engine}, {requests}, "
         f"{'at most ' * (first.deviations is not None)}{setting('duration_s')} s a point"
     )
+
+
+def _results_of(device_kind: str) -> str:
+    return f"{device_kind.upper()} results" if device_kind in ("cpu", "gpu") else "Results"
 
 
 def _print_levels(rows: Sequence[LevelRow], with_ratio: bool) -> None:
@@ -238,7 +288,7 @@ def _print_levels(rows: Sequence[LevelRow], with_ratio: bool) -> None:
 
     def metric(name: str, form: str) -> Callable[[AnyRow], object]:
         def cell(row: AnyRow) -> object:
-            if row[name] is None:
+            if row.get(name) is None:
                 return None
             return NumberText(f"{row[name]:{form}}" + "*" * (name in row["excluded"]))
 
@@ -250,11 +300,16 @@ def _print_levels(rows: Sequence[LevelRow], with_ratio: bool) -> None:
         "GPU": lambda row: row["device"] or None,
         "tenants": lambda row: row["tenants"],
         "tokens/s": metric("tokens_per_s", ".1f"),
+        "requests/s": metric("requests_per_s", ".2f"),
+        "inputs/s": metric("inputs_per_s", ".1f"),
         "% of\nbase": lambda row: _rounded(row["of_baseline_pct"]) if with_ratio else None,
         "TTFT ms\np50": metric("ttft_p50_ms", ".0f"),
         "\np99": metric("ttft_p99_ms", ".0f"),
         "ITL ms\np50": metric("itl_p50_ms", ".1f"),
         "\np99 ": metric("itl_p99_ms", ".1f"),
+        "latency ms\np50": metric("latency_p50_ms", ".1f"),
+        "\np99  ": metric("latency_p99_ms", ".1f"),
+        "real-time\nfactor": metric("real_time_factor", ".3g"),
         "requests\nok": lambda row: row["requests"],
         "\nfailed": lambda row: row["failed_requests"],
         "% in\nSLO": metric("slo_attainment_pct", ".1f"),
@@ -273,10 +328,11 @@ def _rounded(value: float | None) -> int | None:
 def _notes(judgement: Judgement, rows: Sequence[LevelRow]) -> Iterator[str]:
     """Yield the notes that explain the table. The caveats are printed separately."""
     load = "in flight on" if rows[0]["concurrency"] else "per second to"
+    arms = judgement.whole_arms
+    rate = FIGURES[FIGURES_OF_KIND[arms[0].kind][0]].label
     base = f" Base is {judgement.baselines[0]}, at equal load per device."
-    yield (
-        f"Load is requests {load} the device; tokens/s counts its common window."
-        + base * (len(judgement.arms) > 1)
+    yield f"Load is requests {load} the device; {rate} counts its common window." + base * (
+        len(arms) > 1
     )
     if others := [row["other_cpu_cores"] for row in rows if row["other_cpu_cores"] is not None]:
         yield f"Work other than the tenants' took {min(others):.2f} to {max(others):.2f} cores."
@@ -330,8 +386,8 @@ def _print_advice(report: StudyContent, form: Format) -> None:
     file = note_stream(form)
     if subject["device_kind"]:
         models = f": {listed(subject['models'])}" if subject["models"] else ""
-        title = f"{subject['device_kind'].upper()} results, {subject['origin']}{models}."
-        print_note(f"{title} The goal: {goal_in_words(judgement.goal)}", file, "")
+        title = f"{_results_of(subject['device_kind'])}, {subject['origin']}{models}."
+        print_note(f"{title} The goal: {goal_in_words(judgement)}", file, "")
     has_scenarios = len(judgement.advice) > 1
     for advice in judgement.advice:
         scenario = "" if advice.scenario == ONLY_SCENARIO else f"With {advice.scenario}: "
@@ -371,7 +427,9 @@ def _print_verdicts(report: StudyContent) -> None:
             words(row["verdict"]),
         ]
         for row in report.judgement.comparisons
-        if row["figure"] in THROUGHPUTS and row["basis"] == "per_device" and row["ratio_low"]
+        if row["figure"] in (*THROUGHPUTS, "requests_per_s")
+        and row["basis"] == "per_device"
+        and row["ratio_low"]
         if row["verdict"] != "not_ranked"
     ]
     if rows:
@@ -379,16 +437,23 @@ def _print_verdicts(report: StudyContent) -> None:
         print_table(["load", "arm", "against", "figure", "ratio", "95% interval", "verdict"], rows)
 
 
-def goal_in_words(goal: Goal) -> str:
+def goal_in_words(judgement: Judgement) -> str:
     """Describe a study's goal, with its SLO and its need for isolation, in one sentence."""
+    goal = judgement.goal
+    need = _ISOLATION_NEEDS.get(goal.isolation, "no need for isolation")
+    if judgement.mixes and not judgement.whole_arms:
+        if any(each.goal.has_slo for mix in judgement.mixes.values() for each in mix.results):
+            return f"Every service within its own SLO, at the highest load; {need}."
+        return f"The least slowdown of any service against running alone; {need}."
     limits = [
         *([f"{goal.slo_ttft_ms:g} ms to the first token"] if goal.slo_ttft_ms else []),
         *([f"{goal.slo_itl_ms:g} ms between tokens"] if goal.slo_itl_ms else []),
+        *([f"{goal.slo_latency_ms:g} ms in all"] if goal.slo_latency_ms else []),
     ]
     slo = (
         f"{goal.slo_percentile:g}% of every tenant's requests within {listed(limits)}"
         if limits
         else "no limit on latency"
     )
-    need = _ISOLATION_NEEDS.get(goal.isolation, "no need for isolation")
-    return f"The most tokens from one device, with {slo}; {need}."
+    work = "tokens" if all(arm.kind == "chat" for arm in judgement.whole_arms) else "requests"
+    return f"The most {work} from one device, with {slo}; {need}."

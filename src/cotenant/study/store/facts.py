@@ -9,6 +9,7 @@ import numpy as np
 from cotenant.benchmark.metrics.engine import known_versions
 from cotenant.study.verdict.audit import FLAGS_FROM_PEERS
 from cotenant.study.verdict.facts import FaultCell, Latencies, PointFacts, RunFacts, StudyFacts
+from cotenant.study.verdict.services import TENANT_COLUMNS
 from cotenant.warehouse.reading import Reader, Row, rows_of
 
 # The columns of `results.runs` that are part of a run's setup.
@@ -30,6 +31,10 @@ _POINTS = """
     SELECT *, ARRAY(SELECT tenant FROM results.tenant_points t WHERE t.point_id = p.point_id
                     ORDER BY 1) AS tenant_names
     FROM results.points p WHERE run_id = ANY (%s) ORDER BY load, trial, device
+"""
+_TENANTS = f"""
+    SELECT point_id, tenant, {", ".join(TENANT_COLUMNS)}
+    FROM results.tenant_points WHERE point_id = ANY (%s) ORDER BY tenant
 """
 # The latencies are packed as bytes: a study may have millions, and an array is slow to parse.
 _LATENCIES = """
@@ -99,18 +104,23 @@ def run_from(row: Row, points: list[PointFacts], faults: list[FaultCell]) -> Run
 
 
 def _points(connection: Reader, run_ids: list[UUID]) -> dict[UUID, list[PointFacts]]:
-    """Return the points of each run, with the latencies of each tenant's measured requests."""
+    """Return the points of each run, with each tenant's metrics and its requests' latencies."""
     rows = rows_of(connection, _POINTS, run_ids)
     ids = [row["point_id"] for row in rows]
     latencies: dict[UUID, dict[str, Latencies]] = defaultdict(dict)
     for row in rows_of(connection, _LATENCIES, ids):
         arrays = (np.frombuffer(row[name], ">f8").astype(float) for name in Latencies._fields)
         latencies[row["point_id"]][row["tenant"]] = Latencies(*arrays)
+    tenants: dict[UUID, dict[str, Row]] = defaultdict(dict)
+    # A warehouse that has not been upgraded yet lacks these columns, and holds only chat runs.
+    for row in rows_of(connection, _TENANTS, ids) if rows and "steps_per_s" in rows[0] else ():
+        tenants[row["point_id"]][row["tenant"]] = row
     idle = Latencies(np.empty(0), np.empty(0), np.empty(0))
     points = defaultdict(list)
     for row in rows:
         by_tenant = latencies[row["point_id"]]
         if by_tenant:
             by_tenant = {tenant: by_tenant.get(tenant, idle) for tenant in row["tenant_names"]}
-        points[row["run_id"]].append(PointFacts(row["point_id"], row["load"], row, by_tenant))
+        point = PointFacts(row["point_id"], row["load"], row, by_tenant, tenants[row["point_id"]])
+        points[row["run_id"]].append(point)
     return points

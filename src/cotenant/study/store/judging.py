@@ -4,6 +4,7 @@ A series is all the runs that have the same mode, node and settings.
 """
 
 import logging
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import groupby
@@ -15,8 +16,10 @@ from sqlalchemy import Connection, Engine, Table, delete, func, insert, select
 
 from cotenant.benchmark.metrics.validity import OTHER_WORK_FLAGS
 from cotenant.common.validation import match_name
+from cotenant.config.identity import EXTERNAL_MODE
 from cotenant.power.store.tenant_energy import split_energy
 from cotenant.study.store.facts import read_study, run_from
+from cotenant.study.verdict.facts import services_in
 from cotenant.study.verdict.history import judge_series, series_of, setup_changes
 from cotenant.study.verdict.judgement import Judgement
 from cotenant.warehouse import tables
@@ -32,7 +35,7 @@ _DISTURBANCE_FLAGS = {*OTHER_WORK_FLAGS, "load_not_reached", "saturated_generato
 _RUNS = """
     SELECT * FROM results.runs WHERE origin = 'measured' AND status <> 'running' ORDER BY started_at
 """
-_FLAGS = "SELECT verified, audit_flags FROM results.points WHERE run_id = %s"
+_FLAGS = "SELECT mode, verified, audit_flags FROM results.points WHERE run_id = %s"
 _CAVEATS = """
     SELECT c.text FROM results.runs r
     JOIN results.caveats c ON c.subject_id = coalesce(r.study_id, r.run_id)
@@ -51,9 +54,15 @@ _HISTORY = """
 logger = logging.getLogger(__name__)
 # The version of the judging rules. Raise it when a rule or a stored sentence changes, and the next
 # migration judges every stored result again.
-RULES = 2
+RULES = 3
 _STUDY_TABLES = (tables.estimates, tables.comparisons, tables.standings, tables.frontier)
-_STUDY_OR_RUN_TABLES = (tables.audit, tables.slo_verdicts, tables.recommendations, tables.caveats)
+_STUDY_OR_RUN_TABLES = (
+    tables.audit,
+    tables.slo_verdicts,
+    tables.recommendations,
+    tables.caveats,
+    tables.service_results,
+)
 _SUBJECT = func.coalesce(runs.c.study_id, runs.c.run_id)
 
 
@@ -76,34 +85,40 @@ def latest_history(
     """Return the latest regression verdicts of each series of runs with the same setup.
 
     They are those of the series' last study or lone run that has ended. `wanted` filters the runs
-    by columns such as site, mode and model. A value of None matches all.
+    by columns such as site, mode and model, or by service. A value of None matches all.
     """
     runs = rows_of(connection, _RUNS)
+    chosen = {}
     for key, spelling in wanted.items():
         if spelling is not None:
             # A typo must not pass for a clean history.
-            name = match_name(
+            chosen[key] = name = match_name(
                 f"measured {key}", spelling, {n for r in runs for n in _names(r, key)}
             )
             runs = [run for run in runs if name in _names(run, key)]
     runs = [run for run in runs if since is None or run["started_at"] >= since]
     last = {series_of(run_from(run, [], [])): run for run in runs}
-    judged = judged_history(connection, last, since)
-    by_series = {
-        series: list(entries) for series, entries in groupby(judged, lambda row: row["series"])
-    }
+    by_service = defaultdict(list)
+    for row in judged_history(connection, last, since):
+        # Of a run with several services, keep only those that were asked for.
+        if not row["service"] or all(name in _names(row, key) for key, name in chosen.items()):
+            by_service[row["series"], row["service"]].append(row)
     latest = [
-        row for series, rows in by_series.items() for row in _latest(connection, rows, last[series])
+        row
+        for (series, _), rows in by_service.items()
+        for row in _latest(connection, rows, last[series])
     ]
-    return sorted(latest, key=lambda row: (row["site"], row["mode"], row["series"]))
+    return sorted(latest, key=lambda row: (row["site"] or "", row["mode"], row["series"]))
 
 
 def _names(run: Row, key: str) -> set[str]:
-    """Return the values of the column `key` by which a filter can match this run.
+    """Return the values of the column `key` by which a filter can match this run or row of history.
 
     A run of several models matches their comma-separated list, and also each model alone.
     """
-    return {run[key], *(run[key].split(",") if key == "model" else ())}
+    if key not in run:
+        return {each["name"] for each in services_in(run["settings"])}
+    return {run[key], *(run[key].split(",") if key == "model" else ())} if run[key] else set()
 
 
 def _latest(connection: Reader, rows: Sequence[Row], last_run: Row) -> Iterator[Row]:
@@ -140,7 +155,8 @@ def _verdict_without_figures(connection: Reader, run: Row) -> str:
     """
     points = rows_of(connection, _FLAGS, run["run_id"])
     was_disturbed = points and all(
-        point["verified"] and _DISTURBANCE_FLAGS.intersection(point["audit_flags"])
+        (point["verified"] or point["mode"] == EXTERNAL_MODE)
+        and _DISTURBANCE_FLAGS.intersection(point["audit_flags"])
         for point in points
     )
     return NOT_CHECKED if was_disturbed or run["status"] == "stopped" else NO_FIGURE
@@ -202,4 +218,10 @@ def _replace(
 
 
 def _copy(connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
-    copy_rows(connection, table, ([row.get(each.name) for each in table.columns] for row in rows))
+    copy_rows(connection, table, (list(stored_row(table, row).values()) for row in rows))
+
+
+def stored_row(table: Table, row: Mapping[str, Any]) -> Row:
+    """Return a judgement's row as its table holds it, where no service is the empty string."""
+    stored = {name: row.get(name) for name in table.c.keys()}  # noqa: SIM118
+    return stored | {"service": row.get("service") or ""} if "service" in stored else stored

@@ -5,4 +5,7 @@ the `comparisons`, each arm's `capacity` within the SLO, the `standings` with th
 `caveats`. `isolation` sums up the fault trials, and `history` finds regressions over time.
 `statistics` has the intervals and tests, `wording` the shared phrases, and `rows` the types of the
 output.
+
+For runs that list services, `services` splits each arm into one for each service, `service_results`
+sets each against its own SLO and its result alone, and `mixes` ranks the arms.
 """

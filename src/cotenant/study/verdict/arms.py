@@ -10,15 +10,19 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cotenant.config.params import Goal, is_param
+from cotenant.config.services import Slo
 from cotenant.study.verdict.facts import FaultCell, RunFacts, StudyFacts
 from cotenant.study.verdict.rows import ArmLabels
+from cotenant.study.verdict.wording import at_factors, at_loads
 
 ONLY_SCENARIO = "all"
 # The settings that define the work that an arm was given.
 _WORK_KEYS = (
     *("suite", "model", "execution", "input_tokens", "output_tokens", "arrival", "burstiness"),
-    *("dataset", "endpoint", "streaming"),
+    *("dataset", "endpoint", "streaming", "inputs", "audio_s", "prefix_caching"),
 )
+# These settings of a service say how it is deployed, and are no part of the work that it is given.
+_DEPLOYMENT_OF_SERVICE = ("share", "engine")
 # Arms that differ in one of these are in different scenarios, and are not ranked together.
 _SCENARIO_KEYS = (*_WORK_KEYS, "trace", "trace_max_tokens", "site", *Goal.model_fields)
 # A single tenant cannot have these settings, but is still the baseline of arms that do.
@@ -27,7 +31,7 @@ _MULTI_TENANT_KEYS = ("models", "load_split")
 _INCIDENTAL_KEYS = frozenset(
     {"seed", "concurrency", "rates", "search", "trials", *Goal.model_fields}
 )
-_INCIDENTAL_KEYS |= {"faults", "victims", "fault_trials"}
+_INCIDENTAL_KEYS |= {"faults", "victims", "fault_trials", "load_factors"}
 # This mode has two engines and no sharing layer, so a ratio to it shows what a layer costs.
 _NATIVE_PAIR = "native_pair"
 # A difference in hardware or software can move a metric by more than a mode does.
@@ -56,6 +60,28 @@ class Arm:
     example: RunFacts
     # The number of rounds, including those whose run stored no point.
     deployments: int
+    # The settings of one service, if the arm's points hold only that service's part.
+    service: Mapping[str, Any] | None = None
+
+    @property
+    def service_name(self) -> str | None:
+        return None if self.service is None else str(self.service["name"])
+
+    @property
+    def kind(self) -> str:
+        """The kind of its tenants. Split an arm of unlike services before asking for this."""
+        if self.service is not None:
+            return str(self.service["kind"])
+        return next((point.kind for run in self.runs for point in run.points), "chat")
+
+    @property
+    def slo(self) -> Slo:
+        """The SLO with which it ran."""
+        return Slo.from_settings(self.service or self.example.settings)
+
+    def at(self, *loads: float) -> str:
+        """Name some of its loads with their unit, such as "at 2 concurrent requests"."""
+        return at_factors(loads) if self.example.services else at_loads(loads, self.is_open_loop)
 
     @property
     def mode(self) -> str:
@@ -100,15 +126,16 @@ def group_arms(study: StudyFacts) -> list[Arm]:
     """Group a study's runs into arms, ordered by scenario (the arms that are ranked together).
 
     A run with one tenant joins every scenario that differs only in multi-tenant settings, as its
-    baseline. A run that has only fault trials, and names no model or requests, joins the arm of its
-    name in every scenario.
+    baseline, and a service alone joins every scenario that has the service. A run that has only
+    fault trials, and names no model or requests, joins the arm of its name in every scenario.
     """
     order = study.arm_names
     runs = sorted(
         study.runs, key=lambda run: (order.index(run.arm), _scenario(run, _WORK_KEYS), run.round)
     )
     working = [run for run in runs if run.points or _names_work(run.settings)]
-    sharing = [run for run in working if run.tenants != 1]
+    sharing = [run for run in working if not _is_baseline(run)]
+    compared = [run for run in working if not run.is_alone]
     varying_for_all = _varying(working, _SCENARIO_KEYS)
     varying = varying_for_all + _varying(sharing, _MULTI_TENANT_KEYS)
     groups: dict[tuple[str, str], list[RunFacts]] = defaultdict(list)
@@ -118,11 +145,15 @@ def group_arms(study: StudyFacts) -> list[Arm]:
                 other
                 for other in sharing
                 if _scenario(other, varying_for_all) == _scenario(run, varying_for_all)
+                and _has_services_of(other, run)
             ]
-            if run.tenants == 1
+            if _is_baseline(run)
             else []
         )
-        for scenario in dict.fromkeys(_scenario(other, varying) for other in alike or [run]):
+        labels = (
+            _scenario(each, varying, _services_label(each, compared)) for each in alike or [run]
+        )
+        for scenario in dict.fromkeys(labels):
             groups[scenario, run.arm].append(run)
     scenarios = list(dict.fromkeys(scenario for scenario, _ in groups)) or [ONLY_SCENARIO]
     for run in (run for run in runs if not (run.points or _names_work(run.settings))):
@@ -143,6 +174,43 @@ def group_arms(study: StudyFacts) -> list[Arm]:
     ]
 
 
+def _is_baseline(run: RunFacts) -> bool:
+    return run.is_alone if run.services else run.tenants == 1
+
+
+def work_of(service: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the model, requests, load and SLO of one copy of a service."""
+    return _without(service, "count", *_DEPLOYMENT_OF_SERVICE)
+
+
+def _has_services_of(run: RunFacts, baseline: RunFacts) -> bool:
+    """Tell whether a run has the service of a baseline, or if that lists none, lists none too."""
+    if not baseline.services:
+        return not run.services
+    return work_of(baseline.services[0]) in map(work_of, run.services)
+
+
+def _services_label(run: RunFacts, runs: Sequence[RunFacts]) -> list[str]:
+    """Say how a run's services differ from those of `runs`, such as "search.rate=4"."""
+
+    def names(of: RunFacts) -> str:
+        return "+".join(sorted(each["name"] for each in of.services))
+
+    parts = [f"services={names(run)}"] if run.services and len({*map(names, runs)}) > 1 else []
+    for service in sorted(run.services, key=lambda each: each["name"]):
+        namesakes = [s for other in runs for s in other.services if s["name"] == service["name"]]
+        parts += [
+            f"{service['name']}.{key}={value}"
+            for key, value in sorted(_without(service, *_DEPLOYMENT_OF_SERVICE).items())
+            if any(other.get(key) != value for other in namesakes)
+        ]
+    return parts
+
+
+def _without(settings: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in keys}
+
+
 def essential_settings(run: RunFacts) -> dict[str, Any]:
     """Return the settings that must be equal for two runs' results to be comparable.
 
@@ -151,7 +219,8 @@ def essential_settings(run: RunFacts) -> dict[str, Any]:
     """
     is_open = run.settings.get("arrival", "closed") != "closed"
     ignored = _INCIDENTAL_KEYS - {"concurrency"} if is_open else _INCIDENTAL_KEYS
-    return {key: value for key, value in run.settings.items() if key not in ignored}
+    services = [_without(each, *Slo.model_fields) for each in run.services]
+    return _without(run.settings, *ignored) | ({"services": services} if services else {})
 
 
 def by_scenario(arms: Iterable[Arm]) -> dict[str, list[Arm]]:
@@ -170,27 +239,29 @@ def _varying(runs: Sequence[RunFacts], keys: Sequence[str]) -> list[str]:
     return [key for key in keys if len({str(run.settings.get(key)) for run in runs}) > 1]
 
 
-def _scenario(run: RunFacts, varying: Sequence[str]) -> str:
+def _scenario(run: RunFacts, varying: Sequence[str], more: Sequence[str] = ()) -> str:
     """Return a label such as "model=a, site=b" from a run's values of the `varying` settings.
 
     Runs with the same label form a scenario, and are ranked together.
     """
     parts = [f"{key}={run.settings[key]}" for key in varying if run.settings.get(key) is not None]
-    return ", ".join(parts) or ONLY_SCENARIO
+    return ", ".join([*parts, *more]) or ONLY_SCENARIO
 
 
 def baseline_names(study: StudyFacts) -> list[str]:
     """Return the names of the arms that the others are compared with.
 
     Unless the study chose them, they are its first arm that ran and its `native_pair` arm, which
-    runs two engines with no sharing layer.
+    runs two engines with no sharing layer. For services, they are the arms that run one alone.
     """
     if chosen := study.settings.get("baseline"):
         return list(chosen)
     # A search for the most tenants lists arms that it never runs.
-    modes = {run.arm: run.mode for run in study.runs if run.points}
+    modes = {run.arm: run.mode for run in study.runs if run.points and not run.services}
     ran = [name for name in study.arm_names if name in modes]
-    return list(dict.fromkeys([*ran[:1], *[n for n in ran if modes[n] == _NATIVE_PAIR][:1]]))
+    alone = [run.arm for run in study.runs if run.points and run.is_alone]
+    pair = [name for name in ran if modes[name] == _NATIVE_PAIR]
+    return list(dict.fromkeys([*ran[:1], *pair[:1], *sorted(alone, key=study.arm_names.index)]))
 
 
 def baselines_of(arm: Arm, arms: Sequence[Arm], names: Sequence[str]) -> list[Arm]:
@@ -241,10 +312,22 @@ def setup_mismatches(run: RunFacts, peers: Sequence[RunFacts]) -> Iterator[Setup
             yield SetupMismatch(
                 f"{key} is {observed}, and {other_values[0]} in other runs", affects_results
             )
+    if run.is_alone and (image := run.setup.get("engine_image")):
+        # A run of several services lists the images of them all.
+        mixes = [peer for peer in peers if not peer.is_alone and _servers(run) <= _servers(peer)]
+        images = [found for peer in mixes if (found := peer.setup.get("engine_image"))]
+        if images and not any(image in each.split(",") for each in images):
+            yield SetupMismatch(f"engine_image is {image}, and {images[0]} in other runs", True)
 
 
 def _engine_and_models(run: RunFacts) -> object:
-    return run.settings.get("engine"), run.settings.get("models")
+    # What a run stores of its software depends on the order of its services.
+    services = [(each["model"], each.get("engine")) for each in run.services]
+    return run.settings.get("engine"), run.settings.get("models"), services, run.is_alone
+
+
+def _servers(run: RunFacts) -> set[tuple[str, str | None]]:
+    return {(each["model"], each.get("engine")) for each in run.services}
 
 
 def differences(runs: Sequence[RunFacts], others: Sequence[RunFacts]) -> list[str]:
@@ -262,9 +345,14 @@ def differences(runs: Sequence[RunFacts], others: Sequence[RunFacts]) -> list[st
     # Two modes may each have an option of one name, and need not share its default.
     both = [*runs, *others]
     options = _mode_options(both) if len({run.mode for run in both}) > 1 else set()
+    keys = ours.keys() & theirs.keys() - options
+    if any(run.is_alone for run in both):
+        # The other details describe all of a run's services together.
+        keys = {key for key in keys if key in (*_HARDWARE, *_CIRCUMSTANCES) or is_param(key, None)}
+        keys -= {"model", "prefix_caching", "concurrency"}
     return [
         f"{key}: {', '.join(ours[key])} against {', '.join(theirs[key])}"
-        for key in sorted(ours.keys() & theirs.keys() - options)
+        for key in sorted(keys)
         if ours[key] != theirs[key]
     ]
 
@@ -305,6 +393,9 @@ def arms_by_fact(runs: Sequence[RunFacts]) -> dict[str, dict[str, list[str]]]:
 def _setup_facts(run: RunFacts) -> Mapping[str, Any]:
     known = {**essential_settings(run), **run.setup, "model": ", ".join(run.models) or None}
     known.pop("models", None)
+    for service in known.pop("services") if run.services else ():
+        stated = sorted(_without(service, "name", "share").items())
+        known[f"service {service['name']}"] = ", ".join(f"{key}={value}" for key, value in stated)
     return {
         k: value for k, value in known.items() if k not in _SET_BY_THE_MODE and value is not None
     }

@@ -3,7 +3,7 @@
 A flag is always shown, but excludes from rankings only the metrics that it affects.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import median_low
 from typing import NamedTuple
@@ -17,10 +17,12 @@ from cotenant.benchmark.metrics.validity import (
     why_host_is_busy,
     why_saturated,
 )
-from cotenant.study.verdict.arms import Arm, by_scenario, setup_mismatches
+from cotenant.config.datasets import asks_for_cache_hits
+from cotenant.study.verdict.arms import Arm, setup_mismatches
 from cotenant.study.verdict.facts import (
-    FIGURES,
-    PERCENTILES,
+    CHAT_FIGURES,
+    CHAT_PERCENTILES,
+    COUNTERPARTS,
     TAILS,
     THROUGHPUTS,
     PointFacts,
@@ -37,7 +39,7 @@ DIFFERING_ENERGY = "differing_energy_method"
 # These flags come from comparing a run with the other runs of its study.
 FLAGS_FROM_PEERS = (DIFFERING_ENERGY, "differing_setup", "unequal_kv_cache")
 
-_ALL = tuple(FIGURES)
+_ALL = CHAT_FIGURES
 _RATES = (*THROUGHPUTS, "goodput_tokens_per_s", "joules_per_token")
 # The metrics that each flag stored with a point excludes. A flag not listed here excludes all.
 _BARS = {
@@ -56,29 +58,49 @@ class Flag(NamedTuple):
     reason: str
     bars: tuple[str, ...]
 
+    def excludes(self, figure: str) -> bool:
+        return COUNTERPARTS.get(figure, figure) in self.bars
 
-Audit = Mapping[UUID, Sequence[Flag]]
+    @property
+    def excludes_all(self) -> bool:
+        return set(self.bars) >= set(_ALL)
+
+
+# The flags of each point, by its `key`.
+Audit = Mapping[tuple[UUID, str | None], Sequence[Flag]]
 
 
 def audit_points(arms: Sequence[Arm], study: StudyFacts) -> Audit:
-    """Check each measured point for what makes it unreliable, and return the flags by point id."""
+    """Check each measured point for what makes it unreliable, and return the flags by point.
+
+    An arm of services must have been split by service, and each is compared only with itself.
+    """
     # In a search for the most tenants, the smaller KV cache of more tenants is a result.
     searches_tenants = bool(study.settings.get("max_tenants"))
-    audit = {}
-    for peers in by_scenario(arms).values():
+    audit, groups = {}, defaultdict(list)
+    for arm in arms:
+        groups[arm.scenario, arm.service_name].append(arm)
+    for peers in groups.values():
         runs = [run for arm in peers for run in arm.runs]
         methods = Counter(filter(None, (energy_method(p) for run in runs for p in run.points)))
-        for run in runs:
+        for arm, run in ((arm, run) for arm in peers for run in arm.runs):
+            # A service alone has the whole device for its cache, which is part of the result too.
             alike = [
-                other for other in runs if not searches_tenants or other.tenants == run.tenants
+                other
+                for other in runs
+                if other.is_alone == run.is_alone
+                and (not searches_tenants or other.tenants == run.tenants)
             ]
+            wants_hits = run.origin == "measured" and asks_for_cache_hits(
+                arm.service or run.settings
+            )
             caches = [size for r in alike for p in r.points if (size := p.get("kv_cache_tokens"))]
             setup_flags = list(_setup_flags(run, runs))
             for point in run.points:
                 flags = [
                     *_flags_from_peers(point, study),
                     *_stored_flags(run, point),
-                    *_load_flags(point),
+                    *_load_flags(point, wants_hits),
                     *_host_flags(run, point),
                     *_tail_flags(run, point, runs),
                     *_energy_flags(point, methods),
@@ -87,8 +109,15 @@ def audit_points(arms: Sequence[Arm], study: StudyFacts) -> Audit:
                     *setup_flags,
                 ]
                 # Where a flag is raised twice, keep the first, which is the more serious.
-                audit[point.point_id] = sorted({f.flag: f for f in reversed(flags)}.values())
+                distinct = sorted({f.flag: f for f in reversed(flags)}.values())
+                audit[point.key] = [_with_own_figures(flag, point) for flag in distinct]
     return audit
+
+
+def _with_own_figures(flag: Flag, point: PointFacts) -> Flag:
+    """Add the metrics of the point's own kind whose counterparts the flag excludes."""
+    own = (name for name in point.figures if flag.excludes(name))
+    return flag._replace(bars=tuple(dict.fromkeys([*flag.bars, *own])))
 
 
 def _flags_from_peers(point: PointFacts, study: StudyFacts) -> Iterator[Flag]:
@@ -97,13 +126,13 @@ def _flags_from_peers(point: PointFacts, study: StudyFacts) -> Iterator[Flag]:
     They are needed when one run is judged alone, since the other runs are then not loaded.
     """
     for row in study.flags_from_peers:
-        if row["point_id"] == point.point_id:
+        if (row["point_id"], row.get("service")) == point.key:
             yield Flag(row["flag"], row["reason"], tuple(row["bars"]))
 
 
 def _stored_flags(run: RunFacts, point: PointFacts) -> Iterator[Flag]:
     """Yield the flags stored with a point, and flag an unverified mode or an unreached load."""
-    if run.origin != "imported" and not point.get("verified"):
+    if run.origin != "imported" and not run.is_external and not point.get("verified"):
         yield Flag(NOT_PROVEN, "the mode was not proven in force before and after the load", _ALL)
     for flag, reason in (point.get("flag_reasons") or {}).items():
         yield Flag(flag, reason, _BARS.get(flag, _ALL))
@@ -112,20 +141,24 @@ def _stored_flags(run: RunFacts, point: PointFacts) -> Iterator[Flag]:
         yield Flag("load_not_reached", f"{sent} requests cannot keep {asked} in flight", _ALL)
 
 
-def _load_flags(point: PointFacts) -> Iterator[Flag]:
+def _load_flags(point: PointFacts, wants_hits: bool) -> Iterator[Flag]:
     """Flag tenants that were not loaded together, cache hits and a saturated load generator."""
     overlap_pct = point.get("overlap_pct")
     if overlap_pct is not None and overlap_pct < 100 * MIN_OVERLAP:
         # In an open loop a tenant is often idle by design, and its neighbour is meant to gain.
-        biased = () if point.get("concurrency") is None else tuple(PERCENTILES)
+        biased = () if point.get("concurrency") is None else CHAT_PERCENTILES
         yield Flag(
             "low_overlap",
             f"all tenants were under load for only {overlap_pct:.0f}% of the time",
             ("tokens_per_s_summed", *biased),
         )
     if (hit_pct := point.get("cache_hit_pct") or 0) > MAX_CACHE_HIT_PCT:
-        # A trace's shared prefixes are the user's own traffic, and no accident.
-        bars = () if point.get("arrival") == "trace" else (*_RATES, "ttft_p50_ms", "ttft_p99_ms")
+        # The shared prefixes of a trace or a dataset are the user's own traffic, and no accident.
+        bars = (
+            ()
+            if wants_hits or point.get("arrival") == "trace"
+            else (*_RATES, "ttft_p50_ms", "ttft_p99_ms")
+        )
         yield Flag(
             "cache_hits",
             f"{hit_pct:.1f}% of the prompt tokens were read from the prefix cache",
@@ -155,7 +188,7 @@ def _tail_flags(run: RunFacts, point: PointFacts, peers: Sequence[RunFacts]) -> 
         reason, bars = "its percentiles are means of its tenants' own", TAILS
         # A mean of medians can be compared against another, but not against a pooled median.
         if not all(_averages_percentiles(peer) or peer.tenants == 1 for peer in peers):
-            reason, bars = f"{reason}, and those of other runs are pooled", tuple(PERCENTILES)
+            reason, bars = f"{reason}, and those of other runs are pooled", CHAT_PERCENTILES
         yield Flag("mean_of_percentiles", reason, bars)
         parts = (point.get("trials") or 1) * (run.tenants or 1) * (run.settings.get("gpus") or 1)
         requests, scope = requests and requests // parts, " for each tenant and trial"

@@ -6,7 +6,7 @@ Sizing also interpolates between them.
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, median_low
 from typing import NamedTuple
@@ -18,8 +18,16 @@ from cotenant.common.text import listed
 from cotenant.config.params import Goal
 from cotenant.study.verdict.arms import Arm
 from cotenant.study.verdict.audit import NOT_PROVEN
-from cotenant.study.verdict.facts import FIGURES, THROUGHPUTS, PointFacts, RunFacts
+from cotenant.study.verdict.facts import (
+    FIGURES,
+    FIGURES_OF_KIND,
+    LATENCY_LABELS,
+    THROUGHPUTS,
+    PointFacts,
+    RunFacts,
+)
 from cotenant.study.verdict.readings import Reading, Readings
+from cotenant.study.verdict.services import NEIGHBOUR_LOAD
 from cotenant.study.verdict.wording import Reason, ReasonCode, at_loads, causes
 
 _RANKS = (50, 99)
@@ -131,10 +139,8 @@ def fewest_requests(points: Sequence[PointFacts]) -> int | None:
 
 def point_attainment(point: PointFacts, goal: Goal, readings: Readings) -> Attainment:
     """Judge whether one point met the SLO, from its request records or else its percentiles."""
-    limits = {"ttft": goal.slo_ttft_ms, "itl": goal.slo_itl_ms}
-    limits = {name: limit for name, limit in limits.items() if limit}
     judge = _from_records if point.latencies else _from_summary
-    return judge(point, limits, goal, readings)
+    return judge(point, goal.limits_ms, goal, readings)
 
 
 def _from_records(
@@ -145,13 +151,18 @@ def _from_records(
     flags = {name: readings.flags([point], f"{name}_p50_ms") - {"errors"} for name in limits}
     # Measured tenants start together, so a low overlap comes from slow replies. That flag must not
     # hide a miss of the SLO, or the worst overload would never count as one.
-    harmless = {"low_overlap"} if point.get("origin") == "measured" else set()
+    # A neighbour that did less than its work can only have helped, so it hides no miss either.
+    harmless = {"low_overlap", NEIGHBOUR_LOAD} if point.get("origin") == "measured" else set()
     excluded = [name for name, codes in flags.items() if codes - harmless]
     if limits and len(excluded) == len(limits):
         return Attainment(None, _excluded("latency", set().union(*flags.values())))
     unmeasured = [name for name in limits if _is_unmeasured(point, name)]
-    unknowns = {name: _excluded(name.upper(), codes) for name, codes in flags.items() if codes}
-    unknowns |= {name: SloReason.NOT_MEASURED.of(latency=name.upper()) for name in unmeasured}
+    unknowns = {
+        name: _excluded(LATENCY_LABELS[name], codes) for name, codes in flags.items() if codes
+    }
+    unknowns |= {
+        name: SloReason.NOT_MEASURED.of(latency=LATENCY_LABELS[name]) for name in unmeasured
+    }
     usable = goal.model_copy(update={f"slo_{name}_ms": 0 for name in (*excluded, *unmeasured)})
     counts = [within_limits(*tenant, usable) for tenant in point.latencies.values()]
     worst_pct = min(
@@ -170,8 +181,8 @@ def _from_records(
 def _is_unmeasured(point: PointFacts, name: str) -> bool:
     """Return whether successful requests lack this latency, as when replies were not streamed."""
     tenants = point.latencies.values()
-    if name == "ttft":
-        return any(np.isnan(tenant.ttft_ms).any() for tenant in tenants)
+    if name != "itl":
+        return any(np.isnan(getattr(tenant, f"{name}_ms")).any() for tenant in tenants)
     # A reply of one token has no gap that could be too long.
     has_single_tokens = point.get("output_tokens") == point.get("requests")
     return not has_single_tokens and not any(np.isfinite(tenant.itl_ms).any() for tenant in tenants)
@@ -196,12 +207,12 @@ def _from_summary(
         for rank, value in known.items():
             if rank <= percentile and value > limit:
                 too_high = SloReason.PERCENTILE_TOO_HIGH.of(
-                    latency=name.upper(), rank=rank, value_ms=value
+                    latency=LATENCY_LABELS[name], rank=rank, value_ms=value
                 )
                 return Attainment(False, too_high)
         medians_are_within &= any(value <= limit for value in known.values())
         if not any(rank >= percentile and value <= limit for rank, value in known.items()):
-            what = f"{name.upper()} p{percentile:g}" if known else name.upper()
+            what = LATENCY_LABELS[name] + f" p{percentile:g}" * bool(known)
             unsettled.append((what, flags))
     if not unsettled:
         return Attainment(True, SloReason.PERCENTILES_WITHIN_LIMITS.of())
@@ -216,7 +227,7 @@ def _from_summary(
 def _stated_percentiles(
     point: PointFacts, name: str, readings: Readings
 ) -> tuple[dict[int, float], set[str]]:
-    """Return a point's usable p50 and p99 of TTFT or ITL, and the flags that exclude either."""
+    """Return a point's usable p50 and p99 of one latency, and the flags that exclude either."""
     known, flags = {}, set[str]()
     for rank in _RANKS:
         column = f"{name}_p{rank}_ms"
@@ -336,9 +347,11 @@ class Capacity:
 def common_throughput(arms: Sequence[Arm]) -> str:
     """Return the name of the throughput metric by which these arms are compared.
 
-    Measured arms use `tokens_per_s`. If some are imported, it is the kind that the most arms have,
-    and the most reliable kind in a tie.
+    Measured chat arms use `tokens_per_s`. If some are imported, it is the kind that the most arms
+    have, and the most reliable kind in a tie.
     """
+    if others := [arm.kind for arm in arms if arm.kind != "chat"]:
+        return FIGURES_OF_KIND[others[0]][0]
 
     def arms_with(kind: str) -> int:
         has = (any(p.get(kind) is not None for r in arm.runs for p in r.points) for arm in arms)
@@ -352,25 +365,54 @@ def capacities(arms: Sequence[Arm], goal: Goal, readings: Readings) -> dict[Arm,
 
     With no SLO, only loads up to the highest one that all the arms share are considered.
     """
-    figure, by_arm = common_throughput(arms), {arm: Capacity() for arm in arms}
+    figure = common_throughput(arms)
     ceiling = math.inf if goal.has_slo else _highest_common_load(arms, figure, readings)
-    for arm in arms:
-        for run in arm.runs:
-            _add_round(by_arm[arm], arm, run, figure, goal, readings, ceiling)
-        if (capacity := by_arm[arm]).misses:
-            # It has no capacity, so the only useful caveat is a pass that contradicts a miss.
-            capacity.caveats = [
-                caveat
-                for caveat in capacity.caveats
-                if caveat.code is CapacityCaveat.MET_ABOVE_A_MISS
-            ]
-        _choose_levels(capacity, arm.is_open_loop)
-        if capacity.best and not capacity.misses and (lost := arm.deployments - len(capacity.best)):
-            why = next(iter(capacity.unknowns), NoCapacity.NO_POINTS.of())
-            capacity.add_caveat(
-                CapacityCaveat.LOST_ROUNDS.of(lost=lost, rounds=arm.deployments, why=why)
+
+    def judge(run: RunFacts) -> dict[float, JudgedLoad] | Reason:
+        if not (levels := readings.levels(run)):
+            return NoCapacity.NOT_VERIFIED.of(causes=causes([NOT_PROVEN]))
+        return {
+            load: JudgedLoad(
+                run_attainment(run, points, goal, readings),
+                usable_throughput(points, figure, readings),
             )
-    return by_arm
+            for load, points in levels.items()
+            if load <= ceiling
+        } or NoCapacity.NO_SHARED_LOAD.of()
+
+    return {arm: capacity_of(arm, judge, goal.has_slo) for arm in arms}
+
+
+class JudgedLoad(NamedTuple):
+    """Whether one run met the SLO at one load, and its throughput or why that cannot be used."""
+
+    attainment: Attainment
+    throughput: Reading | Reason
+
+
+def capacity_of(
+    arm: Arm, judge: Callable[[RunFacts], Mapping[float, JudgedLoad] | Reason], has_slo: bool
+) -> Capacity:
+    """Find an arm's capacity. `judge` gives a run's loads in rising order, or why it has none."""
+    capacity = Capacity()
+    for run in arm.runs:
+        if isinstance(loads := judge(run), Reason):
+            capacity.counted[run.round] = count_loads({})
+            capacity.unknowns.append(loads)
+        else:
+            _add_round(capacity, arm, run, loads, has_slo)
+    if capacity.misses:
+        # It has no capacity, so the only useful caveat is a pass that contradicts a miss.
+        capacity.caveats = [
+            caveat for caveat in capacity.caveats if caveat.code is CapacityCaveat.MET_ABOVE_A_MISS
+        ]
+    _choose_levels(capacity, arm.is_open_loop)
+    if capacity.best and not capacity.misses and (lost := arm.deployments - len(capacity.best)):
+        why = next(iter(capacity.unknowns), NoCapacity.NO_POINTS.of())
+        capacity.add_caveat(
+            CapacityCaveat.LOST_ROUNDS.of(lost=lost, rounds=arm.deployments, why=why)
+        )
+    return capacity
 
 
 def _choose_levels(capacity: Capacity, is_open_loop: bool) -> None:
@@ -439,33 +481,24 @@ def _highest_common_load(arms: Sequence[Arm], figure: str, readings: Readings) -
 
 
 def _add_round(
-    capacity: Capacity,
-    arm: Arm,
-    run: RunFacts,
-    figure: str,
-    goal: Goal,
-    readings: Readings,
-    ceiling: float,
+    capacity: Capacity, arm: Arm, run: RunFacts, loads: Mapping[float, JudgedLoad], has_slo: bool
 ) -> None:
-    """Judge one run against the SLO at each load up to `ceiling`, and record it in `capacity`."""
-
-    def at(*loads: float) -> str:
-        return at_loads(loads, arm.is_open_loop)
-
-    levels = {load: points for load, points in readings.levels(run).items() if load <= ceiling}
-    judged = {load: _attainment(run, points, goal, readings) for load, points in levels.items()}
+    """Record in `capacity` which of one run's loads count, with its misses and caveats."""
+    at, judged = arm.at, {load: each.attainment for load, each in loads.items()}
     counted = count_loads({load: each.met for load, each in judged.items()})
     capacity.counted[run.round] = counted
     if counted.uncounted:
         met, missed = at(*counted.uncounted), at(counted.limit)
         capacity.add_caveat(CapacityCaveat.MET_ABOVE_A_MISS.of(met=met, missed=missed))
-    if judged and judged[lowest := min(judged)].met is False and not _may_pass_above(judged):
+    if judged[lowest := min(judged)].met is False and not _may_pass_above(judged):
         capacity.misses[run.round] = NoCapacity.MISSED.of(at=at(lowest), why=judged[lowest].reason)
         return
-    passed, unusable = _usable_passes({x: levels[x] for x in counted.passed}, figure, readings)
+    throughputs = {load: loads[load].throughput for load in counted.passed}
+    passed = {load: each for load, each in throughputs.items() if isinstance(each, Reading)}
+    unusable = {load: each for load, each in throughputs.items() if isinstance(each, Reason)}
     unusable |= {load: each.reason for load, each in judged.items() if each.met is None}
     if not passed:
-        why = unusable[min(unusable)] if unusable else _why_no_level(run, readings)
+        why = unusable[min(unusable)] if unusable else NoCapacity.NO_SHARED_LOAD.of()
         if counted.limit < math.inf:
             why = NoCapacity.ALSO_MISSED.of(why=why, at=at(counted.limit))
             median_passes = [x for x in judged if x > counted.limit and judged[x].median_is_within]
@@ -485,32 +518,22 @@ def _add_round(
                 what=what, at=at(*unknown), why=unusable[min(unknown)]
             )
         )
-    elif goal.has_slo and counted.limit == math.inf:
+    elif has_slo and counted.limit == math.inf:
         capacity.add_caveat(CapacityCaveat.LIMIT_NOT_REACHED.of())
 
 
-def _usable_passes(
-    levels: Mapping[float, Sequence[PointFacts]], figure: str, readings: Readings
-) -> tuple[dict[float, Reading], dict[float, Reason]]:
-    """Return the throughput at each load where it can be used, and why it cannot at the others."""
-    usable, unusable = {}, {}
-    for load, points in levels.items():
-        if (reading := readings.read(points, figure)) is None:
-            unusable[load] = NoCapacity.NO_THROUGHPUT.of(label=FIGURES[figure].label)
-        elif reading.barred_by:
-            unusable[load] = NoCapacity.THROUGHPUT_EXCLUDED.of(causes=causes(reading.barred_by))
-        else:
-            usable[load] = reading
-    return usable, unusable
+def usable_throughput(
+    points: Sequence[PointFacts], figure: str, readings: Readings
+) -> Reading | Reason:
+    """Return the throughput at one load, or why it cannot be used."""
+    if (reading := readings.read(points, figure)) is None:
+        return NoCapacity.NO_THROUGHPUT.of(label=FIGURES[figure].label)
+    if reading.barred_by:
+        return NoCapacity.THROUGHPUT_EXCLUDED.of(causes=causes(reading.barred_by))
+    return reading
 
 
-def _why_no_level(run: RunFacts, readings: Readings) -> Reason:
-    if readings.levels(run):
-        return NoCapacity.NO_SHARED_LOAD.of()
-    return NoCapacity.NOT_VERIFIED.of(causes=causes([NOT_PROVEN]))
-
-
-def _attainment(
+def run_attainment(
     run: RunFacts, points: Sequence[PointFacts], goal: Goal, readings: Readings
 ) -> Attainment:
     """Judge whether a run met the SLO at one load. With no SLO, every load passes.

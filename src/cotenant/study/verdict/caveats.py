@@ -13,9 +13,9 @@ from cotenant.reporting.report import Caveat, cpu_caveat, origin_caveat
 from cotenant.study.verdict.arms import Arm, by_scenario, unintended_differences
 from cotenant.study.verdict.audit import Flag
 from cotenant.study.verdict.capacity import Capacity
-from cotenant.study.verdict.facts import FIGURES, PointFacts, RunFacts, StudyFacts
+from cotenant.study.verdict.facts import CHAT_FIGURES, PointFacts, RunFacts, StudyFacts
 from cotenant.study.verdict.readings import Readings
-from cotenant.study.verdict.wording import STOPPED_OPENING, at_loads, causes, run_outcome, sentence
+from cotenant.study.verdict.wording import STOPPED_OPENING, causes, run_outcome, sentence
 
 _LONGEST_DETAIL = 300
 _METRICS = {
@@ -28,6 +28,12 @@ _METRICS = {
     "itl_p50_ms": "ITL p50",
     "itl_p99_ms": "ITL p99",
     "joules_per_token": "energy",
+    "requests_per_s": "throughput",
+    "inputs_per_s": "throughput",
+    "steps_per_s": "progress",
+    "latency_p50_ms": "latency p50",
+    "latency_p99_ms": "latency p99",
+    "real_time_factor": "real-time factor",
 }
 _STATUSES = {"running": "is still running", "stopped": "was stopped", "failed": "failed"}
 
@@ -39,15 +45,24 @@ class _Flagged(NamedTuple):
 
 
 def caveats_of(
-    study: StudyFacts, arms: Sequence[Arm], capacities: Mapping[Arm, Capacity], readings: Readings
+    study: StudyFacts,
+    arms: Sequence[Arm],
+    parts: Sequence[Arm],
+    capacities: Mapping[Arm, Capacity],
+    readings: Readings,
+    of_services: Mapping[str, Sequence[Caveat]],
 ) -> list[Caveat]:
-    """Return a study's caveats, the most serious first."""
-    scenarios = by_scenario(arms)
+    """Return a study's caveats, the most serious first.
+
+    `parts` are the arms split by service, and `of_services` holds further caveats by scenario.
+    """
+    scenarios, split = by_scenario(arms), by_scenario(parts)
     scenario_caveats = [
         caveat._replace(scenario=name)
         for name, peers in scenarios.items()
         for caveat in (
-            *_medians_caveats(peers, readings),
+            *of_services.get(name, ()),
+            *_medians_caveats(split[name], readings),
             *_capacities_caveats(peers, capacities),
             *_measurement_caveats(peers, study.margin_pct),
         )
@@ -55,7 +70,7 @@ def caveats_of(
     return [
         *_status_caveats(study),
         *_origin_caveats(study.runs),
-        *_audit_caveats(scenarios, readings),
+        *_audit_caveats(split, readings),
         *_merged(scenario_caveats, len(scenarios)),
         *_plan_caveats(study),
     ]
@@ -111,6 +126,12 @@ def _failure(study: StudyFacts) -> str:
 def _origin_caveats(runs: Sequence[RunFacts]) -> Iterator[Caveat]:
     for origin in sorted({run.origin for run in runs} - {"measured"}):
         yield origin_caveat(origin, ending=", and has no proof that any mode was in force.")
+    if any(run.is_external for run in runs):
+        yield Caveat(
+            "unverified",
+            "These servers were already running. Their sharing mode, their device and what else "
+            "ran on it were not verified, so no ranking or plan uses these results.",
+        )
     if any(run.device_kind == "cpu" for run in runs):
         yield cpu_caveat()
 
@@ -129,10 +150,10 @@ def _audit_caveats(scenarios: Mapping[str, Sequence[Arm]], readings: Readings) -
         for each in (each for arm in peers for each in _flagged(arm, readings)):
             groups[each.flag.flag, each.flag.bars].setdefault(name, []).append(each)
     arms = [arm for peers in scenarios.values() for arm in peers]
-    every = {point.point_id for arm in arms for point in _points(arm)}
+    every = {point.key for arm in arms for point in _points(arm)}
     for key in sorted(groups, key=lambda key: (-len(key[1]), key)):
         flagged = [each for in_scenario in groups[key].values() for each in in_scenario]
-        if {each.point.point_id for each in flagged} == every:
+        if {each.point.key for each in flagged} == every:
             yield _flag_caveat(flagged, arms)
             continue
         for name, in_scenario in groups[key].items():
@@ -145,7 +166,7 @@ def _flagged(arm: Arm, readings: Readings) -> Iterator[_Flagged]:
     for run in arm.runs:
         for point in run.points:
             level = [each for each in run.points if each.load == point.load]
-            for flag in readings.audit[point.point_id]:
+            for flag in readings.audit[point.key]:
                 bars = _excluded_by(flag, point, level, readings)
                 # A harmless difference of setups has a caveat of its own.
                 if bars or not (flag.bars or flag.flag == "differing_setup"):
@@ -159,9 +180,11 @@ def _excluded_by(
 
     `level` is all of the run's points at that load, which together may have enough requests.
     """
-    if set(flag.bars) == set(FIGURES):
-        return flag.bars
-    bars = tuple(name for name in FIGURES if name in flag.bars and point.get(name) is not None)
+    if flag.excludes_all:
+        return CHAT_FIGURES
+    bars = tuple(
+        name for name in point.figures if name in flag.bars and point.get(name) is not None
+    )
     if flag.flag != "few_requests":
         return bars
     # The trials of one load may have enough requests together, and where another flag
@@ -183,37 +206,48 @@ def _flag_caveat(flagged: Sequence[_Flagged], arms: Sequence[Arm]) -> Caveat:
     names, where = _where(flagged, arms)
     if not bars:
         return Caveat(code, f"For {where}, {cause} ({detail}). This excludes nothing.", None, names)
-    what = "every metric" if len(bars) == len(FIGURES) else _metrics_in_words(bars)
+    what = "every metric" if flagged[0].flag.excludes_all else _metrics_in_words(bars)
     return Caveat(code, f"Excluded: {what} of {where}, because {cause} ({detail}).", None, names)
 
 
 def _metrics_in_words(bars: Sequence[str]) -> str:
     other_kinds = ("tokens_per_s_span", "tokens_per_s_summed")
     names = [name for name in bars if name not in other_kinds or "tokens_per_s" not in bars]
-    return f"the {listed(_METRICS[name] for name in names)}"
+    return f"the {listed(dict.fromkeys(_METRICS[name] for name in names))}"
 
 
 def _where(findings: Sequence[_Flagged], arms: Sequence[Arm]) -> tuple[tuple[str, ...], str]:
     """Return the names of the arms with flagged points, and a phrase that locates the points.
 
-    An example of the phrase is "mps at 8 concurrent requests in round 2".
+    An example of the phrase is "mps at 8 concurrent requests in round 2". If only some of an arm's
+    services are flagged, it names them: "search in mps".
     """
-    flagged = {each.point.point_id for each in findings}
-    places: dict[str, dict[str, None]] = defaultdict(dict)
+    flagged = {each.point.key for each in findings}
+    # By place and arm, the services that are flagged there.
+    places: dict[str, dict[str, set[str | None]]] = defaultdict(lambda: defaultdict(set))
+    services = defaultdict(set)
     for arm in arms:
-        members = [(run, p) for run in arm.runs for p in run.points if p.point_id in flagged]
+        services[arm.name].add(arm.service_name)
+        members = [(run, p) for run in arm.runs for p in run.points if p.key in flagged]
         if not members:
             continue
         loads, rounds = {p.load for _, p in members}, {run.round for run, _ in members}
         spanned = [p for r in arm.runs if r.round in rounds for p in r.points if p.load in loads]
-        place = f" {at_loads(loads, arm.is_open_loop)}" * (loads != arm.loads)
+        place = f" {arm.at(*loads)}" * (loads != arm.loads)
         place += f" {_in_rounds(rounds)}" * (len(rounds) < len(arm.runs))
         place += f" ({len(members)} of {len(spanned)} points)" * (len(members) < len(spanned))
-        places[place][arm.name] = None
-    names = tuple(name for place_arms in places.values() for name in place_arms)
-    if list(places) == [""] and len(names) == len({arm.name for arm in arms if arm.runs}) > 2:
+        places[place][arm.name].add(arm.service_name)
+    labels = {
+        place: [
+            name if some == services[name] else f"{listed(sorted(map(str, some)))} in {name}"
+            for name, some in of_arms.items()
+        ]
+        for place, of_arms in places.items()
+    }
+    names = tuple(dict.fromkeys(name for of_arms in places.values() for name in of_arms))
+    if labels == {"": list(names)} and len(names) == len({a.name for a in arms if a.runs}) > 2:
         return (), "every configuration"
-    return names, ", and of ".join(listed(members) + place for place, members in places.items())
+    return names, ", and of ".join(listed(members) + place for place, members in labels.items())
 
 
 def _medians_caveats(arms: Sequence[Arm], readings: Readings) -> Iterator[Caveat]:
@@ -246,7 +280,7 @@ def _capacities_caveats(
 ) -> Iterator[Caveat]:
     groups = defaultdict(list)
     for arm in arms:
-        for reason in capacities[arm].caveats:
+        for reason in capacities[arm].caveats if arm in capacities else ():
             groups[reason.code.name.lower(), str(reason)].append(arm.name)
     for (code, clause), names in groups.items():
         yield Caveat(code, f"For {listed(names)}, {clause}.", arms=tuple(names))
@@ -271,12 +305,17 @@ def _measurement_caveats(arms: Sequence[Arm], margin_pct: float) -> Iterator[Cav
     usable = [p for run in runs for p in run.points if not p.get("flag_reasons")]
     errors = [pct for point in usable if (pct := point.get("edge_error_pct")) is not None]
     if errors and max(map(abs, errors)) > margin_pct:
+        rate = (
+            "throughput"
+            if any(arm.example.services or arm.kind != "chat" for arm in arms)
+            else "tokens/s"
+        )
         yield Caveat(
             "edge_error",
-            f"Requests cut by the edges of the measurement window move tokens/s by "
+            f"Requests cut by the edges of the measurement window move {rate} by "
             f"{min(errors):+.0f}% to {max(errors):+.0f}%.",
         )
-    for name, values in unintended_differences(runs).items():
+    for name, values in unintended_differences([run for run in runs if not run.is_alone]).items():
         values_in_words = "; ".join(
             f"{value} in {', '.join(names)}" for value, names in values.items()
         )

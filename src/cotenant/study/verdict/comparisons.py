@@ -10,12 +10,12 @@ from functools import cached_property
 from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
-from cotenant.config.params import Goal
 from cotenant.study.verdict.arms import Arm, baselines_of, differences
 from cotenant.study.verdict.audit import DIFFERING_ENERGY, energy_method
 from cotenant.study.verdict.facts import FIGURES, THROUGHPUTS
 from cotenant.study.verdict.readings import Reading, Readings, Series, across_rounds
 from cotenant.study.verdict.rows import ComparisonRow, ComparisonVerdict
+from cotenant.study.verdict.services import alone_of, load_alone
 from cotenant.study.verdict.statistics import ALPHA, LogMean, confidence_interval, holm, log_mean
 from cotenant.study.verdict.wording import causes
 
@@ -116,12 +116,20 @@ def comparison_rows(
 
     Loads are matched both per device and per tenant. All p-values are adjusted together.
     """
+    whole = [arm for arm in arms if arm.service is None]
     comparisons = [
         each
-        for arm in arms
-        for base in baselines_of(arm, arms, baselines)
+        for arm in whole
+        for base in baselines_of(arm, whole, baselines)
         if base.name != arm.name and arm.is_open_loop == base.is_open_loop
         for each in _pairings(arm, base, readings)
+    ]
+    comparisons += [
+        each
+        for arm in arms
+        if arm.service is not None and not arm.example.is_alone
+        for base in _service_baselines(arm, arms, baselines)
+        for each in _service_pairings(arm, base, readings)
     ]
     # With equally many tenants, the comparisons per device and per tenant share a single test.
     tests = {
@@ -142,7 +150,7 @@ def _pairings(arm: Arm, base: Arm, readings: Readings) -> Iterator[_Comparison]:
         scales["per_tenant"] = base.tenants / arm.tenants
     base_loads = dict.fromkeys(load for load, _ in base_series)
     for (load, figure), series in arm_series.items():
-        if figure == "goodput_tokens_per_s" and slo_limits(arm) != slo_limits(base):
+        if figure == "goodput_tokens_per_s" and arm.slo.limits_ms != base.slo.limits_ms:
             continue
         pairings: dict[float, Pairing | None] = {}
         for basis, scale in scales.items():
@@ -165,10 +173,26 @@ def _pairings(arm: Arm, base: Arm, readings: Readings) -> Iterator[_Comparison]:
                 )
 
 
-def slo_limits(arm: Arm) -> tuple[float, float]:
-    """Return the TTFT and ITL limits in ms that an arm ran with, which define its goodput."""
-    goal = Goal.from_settings(arm.example.settings)
-    return goal.slo_ttft_ms, goal.slo_itl_ms
+def _service_baselines(arm: Arm, arms: Sequence[Arm], names: Sequence[str]) -> list[Arm]:
+    """Return a service's baselines: itself alone, and itself in any other arm that is named."""
+    named = [
+        other
+        for other in arms
+        if (other.scenario, other.service_name) == (arm.scenario, arm.service_name)
+        if other.name in names and other is not arm and not other.example.is_alone
+    ]
+    return [*filter(None, [alone_of(arm, arms)]), *named]
+
+
+def _service_pairings(arm: Arm, base: Arm, readings: Readings) -> Iterator[_Comparison]:
+    """Yield a comparison of each of a service's metrics, at equal load on each of its copies."""
+    base_series, setup_differences = readings.of(base), differences(arm.runs, base.runs)
+    for (load, figure), series in readings.of(arm).items():
+        base_load = load_alone(base, load)
+        if pairing := Pairing.of(series, base_series.get((base_load, figure), {})):
+            yield _Comparison(
+                arm, base, "per_tenant", figure, load, base_load, setup_differences, pairing
+            )
 
 
 def _row(
@@ -200,6 +224,7 @@ def _row(
         "note": note,
         "p_adjusted": adjusted[0] if adjusted else None,
         "margin_pct": margin_pct,
+        "service": comparison.arm.service_name,
     }
 
 

@@ -2,13 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 from uuid import UUID
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cotenant.config.identity import EXTERNAL_MODE
 from cotenant.config.params import DEFAULT_MARGIN_PCT
+
+# The name of an arm that runs one service alone, as the baseline of that service, begins with this.
+ALONE_PREFIX = "alone_"
 
 
 class Figure(NamedTuple):
@@ -29,13 +34,38 @@ FIGURES = {
     "itl_p50_ms": Figure("ITL p50, ms", False),
     "itl_p99_ms": Figure("ITL p99, ms", False),
     "joules_per_token": Figure("joules per token", False),
+    "requests_per_s": Figure("requests/s", True),
+    "inputs_per_s": Figure("inputs/s", True),
+    "steps_per_s": Figure("steps/s", True),
+    "latency_p50_ms": Figure("latency p50, ms", False),
+    "latency_p99_ms": Figure("latency p99, ms", False),
+    "real_time_factor": Figure("real-time factor", False),
 }
+# The audit's rules name chat metrics. Each other metric is excluded together with its counterpart.
+COUNTERPARTS = {
+    **dict.fromkeys(("requests_per_s", "inputs_per_s", "steps_per_s"), "tokens_per_s"),
+    **dict.fromkeys(("latency_p50_ms", "real_time_factor"), "ttft_p50_ms"),
+    "latency_p99_ms": "ttft_p99_ms",
+}
+CHAT_FIGURES = tuple(name for name in FIGURES if name not in COUNTERPARTS)
+_WHOLE_LATENCIES = ("latency_p50_ms", "latency_p99_ms")
+# The metrics of each kind of tenant. The first is its throughput.
+FIGURES_OF_KIND = {
+    "chat": CHAT_FIGURES,
+    "embedding": ("requests_per_s", "inputs_per_s", *_WHOLE_LATENCIES),
+    "rerank": ("requests_per_s", "inputs_per_s", *_WHOLE_LATENCIES),
+    "transcription": ("requests_per_s", *_WHOLE_LATENCIES, "real_time_factor"),
+    "batch": ("steps_per_s",),
+}
+# The latencies that an SLO can limit, by their names in `Slo.limits_ms`, with their labels.
+LATENCY_LABELS = {"ttft": "TTFT", "itl": "ITL", "latency": "latency"}
 # The kinds of throughput, the most reliable first. One kind is never compared with another.
 THROUGHPUTS = ("tokens_per_s", "tokens_per_s_span", "tokens_per_s_summed")
 # For each percentile metric: its field of `Latencies`, and its percentile.
 PERCENTILES = {
-    f"{name}_p{rank}_ms": (f"{name}_ms", rank) for name in ("ttft", "itl") for rank in (50, 99)
+    f"{name}_p{rank}_ms": (f"{name}_ms", rank) for name in LATENCY_LABELS for rank in (50, 99)
 }
+CHAT_PERCENTILES = tuple(name for name in PERCENTILES if name in CHAT_FIGURES)
 TAILS: tuple[str, ...] = ("ttft_p99_ms", "itl_p99_ms")
 
 
@@ -54,7 +84,8 @@ class Latencies(NamedTuple):
 class PointFacts:
     """One load level of a run, measured once on one device.
 
-    `load` is the device's concurrency in a closed loop, and otherwise its requests per second.
+    `load` is the device's concurrency in a closed loop, the factor on the stated loads of services,
+    and otherwise its requests per second.
     """
 
     point_id: UUID
@@ -63,9 +94,33 @@ class PointFacts:
     row: Mapping[str, Any]
     # The requests of each tenant. It is empty for an imported summary, which has no records.
     latencies: Mapping[str, Latencies] = field(default_factory=dict)
+    # Each tenant's row of `results.tenant_points`.
+    tenants: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    # The service, if this is only that service's part of the point.
+    service: str | None = None
 
     def get(self, column: str) -> Any:
         return self.row.get(column)
+
+    @property
+    def key(self) -> tuple[UUID, str | None]:
+        return self.point_id, self.service
+
+    @cached_property
+    def kind(self) -> str:
+        """The kind of its tenants. Split a point of unlike services before asking for this."""
+        return next((row["kind"] for row in self.tenants.values() if row.get("kind")), "chat")
+
+    @cached_property
+    def figures(self) -> tuple[str, ...]:
+        """The metrics by which it is compared and tracked.
+
+        A chat request's whole latency follows from its TTFT and ITL. It is included only where an
+        SLO may concern it, since each further metric makes all of a study's tests stricter.
+        """
+        is_limited = any(row.get("slo_latency_ms") for row in self.tenants.values())
+        is_added = self.kind == "chat" and (is_limited or self.service is not None)
+        return FIGURES_OF_KIND[self.kind] + _WHOLE_LATENCIES * is_added
 
 
 class FaultCell(NamedTuple):
@@ -100,8 +155,35 @@ class RunFacts:
     @property
     def models(self) -> list[str]:
         """The names of all the models that the run's tenants serve."""
-        named = self.settings.get("models") or [self.settings.get("model")]
-        return [str(name) for name in dict.fromkeys(named) if name]
+        return models_in(self.settings)
+
+    @property
+    def services(self) -> list[Mapping[str, Any]]:
+        """The stored settings of each service. It is empty if the run lists none."""
+        return services_in(self.settings)
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether it ran one service alone, as the baseline of that service."""
+        return bool(self.services) and self.tenants == 1 and self.arm.startswith(ALONE_PREFIX)
+
+    @property
+    def is_external(self) -> bool:
+        """Whether it loaded servers that already ran, whose sharing mode cannot be verified."""
+        return self.mode == EXTERNAL_MODE and self.origin == "measured"
+
+
+def services_in(settings: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Return the services in a run's settings. A user's mode may have an option of that name."""
+    services = settings.get("services")
+    return services if isinstance(services, list) else []
+
+
+def models_in(settings: Mapping[str, Any]) -> list[str]:
+    """Return the names of the models in the settings of a run or a study."""
+    named = [each["model"] for each in services_in(settings)]
+    named = named or settings.get("models") or [settings.get("model")]
+    return [str(name) for name in dict.fromkeys(named) if name]
 
 
 @dataclass(frozen=True)

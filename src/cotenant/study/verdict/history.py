@@ -12,7 +12,7 @@ from cotenant.benchmark.metrics.engine import known_versions
 from cotenant.config.params import DEFAULT_MARGIN_PCT, RunParams
 from cotenant.study.verdict.arms import Arm, essential_settings
 from cotenant.study.verdict.audit import energy_method
-from cotenant.study.verdict.facts import FIGURES, PERCENTILES, RunFacts
+from cotenant.study.verdict.facts import COUNTERPARTS, FIGURES, PERCENTILES, RunFacts
 from cotenant.study.verdict.readings import Readings
 from cotenant.study.verdict.rows import HistoryEntry
 from cotenant.study.verdict.statistics import LogMean, holm, log_change
@@ -21,18 +21,18 @@ from cotenant.study.verdict.statistics import LogMean, holm, log_change
 HISTORY_ALPHA = 0.01
 # A result is compared with at most this many earlier runs.
 REFERENCE_RUNS = 20
-_TRACKED = ("tokens_per_s", *PERCENTILES, "joules_per_token")
+_TRACKED = {"tokens_per_s", *PERCENTILES, "joules_per_token", *COUNTERPARTS}
 
-# A load, a metric, and the method by which the metric was measured.
-_Level = tuple[float, str, str | None]
+# A load, a metric, the method by which the metric was measured, and the service.
+_Level = tuple[float, str, str | None, str | None]
 
 
 def history_entries(arms: Sequence[Arm], readings: Readings) -> list[HistoryEntry]:
-    """Return the values to track for regressions: one for each measured run, load and metric.
+    """Return the values to track for regressions: one for each run, service, load and metric.
 
-    Values that the audit has excluded are left out.
+    Imported values, and those that the audit has excluded, are left out.
     """
-    runs = {run.run_id: run for arm in arms for run in arm.runs}
+    runs = {(run.run_id, arm.service_name): run for arm in arms for run in arm.runs}
     return [
         {
             "run_id": run.run_id,
@@ -41,11 +41,13 @@ def history_entries(arms: Sequence[Arm], readings: Readings) -> list[HistoryEntr
             "figure": figure,
             "value": reading.value,
             "method": energy_method(reading.points[0]) if figure == "joules_per_token" else None,
+            "service": service,
         }
-        for run in runs.values()
+        for (_, service), run in runs.items()
         if run.origin == "measured"
         for load, points in readings.levels(run).items()
-        for figure in _TRACKED
+        for figure in points[0].figures
+        if figure in _TRACKED
         if (reading := readings.read(points, figure)) and not reading.barred_by and reading.value
     ]
 
@@ -76,7 +78,8 @@ def judge_series(entries: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     occasions: dict[object, dict[_Level, list[Mapping[str, Any]]]] = {}
     for entry in entries:
         levels = occasions.setdefault(entry["occasion"], defaultdict(list))
-        levels[entry["load"], entry["figure"], entry.get("method")].append(entry)
+        level = entry["load"], entry["figure"], entry.get("method"), entry.get("service")
+        levels[level].append(entry)
     past: dict[_Level, list[dict[str, Any]]] = defaultdict(list)
     for levels in occasions.values():
         references = {

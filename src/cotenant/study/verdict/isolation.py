@@ -48,6 +48,9 @@ class Isolation(NamedTuple):
 
 def isolation_of(arm: Arm) -> Isolation:
     """Return what an arm's fault trials show of its isolation. A single tenant is isolated."""
+    if arm.example.is_external:
+        unknown = IsolationFinding(None, "what else runs on its device is not known")
+        return Isolation(unknown, unknown)
     if arm.tenants == 1:
         alone = IsolationFinding(True, "it has no neighbour")
         return Isolation(alone, alone)

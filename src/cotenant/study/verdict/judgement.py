@@ -13,6 +13,7 @@ from cotenant.study.verdict.caveats import caveats_of
 from cotenant.study.verdict.comparisons import comparison_rows
 from cotenant.study.verdict.facts import StudyFacts
 from cotenant.study.verdict.history import history_entries
+from cotenant.study.verdict.mixes import MixScenario
 from cotenant.study.verdict.readings import Readings, estimate_rows
 from cotenant.study.verdict.rows import (
     AuditRow,
@@ -23,9 +24,12 @@ from cotenant.study.verdict.rows import (
     FrontierRow,
     HistoryEntry,
     RecommendationRow,
+    ServiceResultRow,
     SloVerdictRow,
     StandingRow,
 )
+from cotenant.study.verdict.service_results import judge_services, slo_verdict_rows
+from cotenant.study.verdict.services import split_by_service
 from cotenant.study.verdict.standings import Advice, RankedArm, advise, frontier_rows, rank_arms
 
 
@@ -33,7 +37,8 @@ class Judgement:
     """The audit, comparisons, standings and recommendation of one study, computed on demand.
 
     A property that returns rows is named after the view that stores them. The study's own goal and
-    baselines are used, unless `goal` replaces parts of the goal or `baselines` names others.
+    baselines are used, unless `goal` replaces parts of the goal or `baselines` names others. A
+    limit in `goal` replaces that of each service whose kind has the latency.
     """
 
     def __init__(
@@ -43,40 +48,68 @@ class Judgement:
         baselines: Sequence[str] = (),
     ) -> None:
         self.study = study
-        self._chosen = dict(goal or {})
-        self.goal = Goal.from_settings({**study.settings, **self._chosen})
+        self.chosen = dict(goal or {})
+        self.goal = Goal.from_settings({**study.settings, **self.chosen})
         self.baselines = list(baselines) or baseline_names(study)
         self.arms = group_arms(study)
-        self.readings = Readings(audit_points(self.arms, study))
+        # The arms that list no services, and whose tenants are judged together.
+        self.whole_arms = [arm for arm in self.arms if not arm.example.services]
+        # The arms whose metrics are read: those, and one for each service of the others.
+        self.parts = [part for arm in self.arms for part in split_by_service(arm)]
+        self.readings = Readings(audit_points(self.parts, study))
+
+    @cached_property
+    def mixes(self) -> dict[str, MixScenario]:
+        """The scenarios whose arms list services, by name."""
+        results = judge_services(self.parts, self.chosen, self.readings)
+        return {
+            name: MixScenario(self.study, peers, results, self._goal_of(peers[-1]))
+            for name, peers in by_scenario(a for a in self.arms if a.example.services).items()
+        }
+
+    @cached_property
+    def service_results(self) -> list[ServiceResultRow]:
+        return [row for mix in self.mixes.values() for row in mix.rows]
 
     @cached_property
     def audit(self) -> list[AuditRow]:
         return [
-            {"point_id": point_id, "flag": flag, "reason": reason, "bars": list(bars)}
-            for point_id, flags in self.readings.audit.items()
+            {
+                "point_id": point_id,
+                "flag": flag,
+                "reason": reason,
+                "bars": list(bars),
+                "service": service,
+            }
+            for (point_id, service), flags in self.readings.audit.items()
             for flag, reason, bars in flags
         ]
 
     @cached_property
     def slo_verdicts(self) -> list[SloVerdictRow]:
-        """Whether each point met the SLO that it ran with.
+        """Whether each point, and each service in it, met the SLO that it ran with.
 
         It is stored for the SQL views to read, so that they agree with the report.
         """
-        return [
-            {"point_id": point.point_id, "met": point_attainment(point, goal, self.readings).met}
+        of_points: list[SloVerdictRow] = [
+            {
+                "point_id": point.point_id,
+                "met": point_attainment(point, goal, self.readings).met,
+                "service": None,
+            }
             for run in self.study.runs
             if (goal := Goal.from_settings(run.settings)).has_slo
             for point in run.points
         ]
+        return of_points + slo_verdict_rows(self.parts, self.readings)
 
     @cached_property
     def estimates(self) -> list[EstimateRow]:
-        return estimate_rows(self.arms, self.readings)
+        return estimate_rows(self.parts, self.readings)
 
     @cached_property
     def comparisons(self) -> list[ComparisonRow]:
-        return comparison_rows(self.arms, self.baselines, self.readings, self.study.margin_pct)
+        return comparison_rows(self.parts, self.baselines, self.readings, self.study.margin_pct)
 
     @cached_property
     def standings(self) -> list[StandingRow]:
@@ -93,7 +126,10 @@ class Judgement:
 
     @cached_property
     def advice(self) -> list[Advice]:
-        return advise(self.study, self.arms, self.ranking, self._goal_of)
+        of_mixes = [mix.advice for mix in self.mixes.values()]
+        if of_mixes and not self.whole_arms:
+            return of_mixes
+        return advise(self.study, self.whole_arms, self.ranking, self._goal_of) + of_mixes
 
     @cached_property
     def recommendations(self) -> list[RecommendationRow]:
@@ -125,11 +161,11 @@ class Judgement:
 
     @cached_property
     def frontier(self) -> list[FrontierRow]:
-        return frontier_rows(self.arms, self.readings)
+        return frontier_rows(self.whole_arms, self.readings)
 
     @cached_property
     def history(self) -> list[HistoryEntry]:
-        return history_entries(self.arms, self.readings)
+        return history_entries(self.parts, self.readings)
 
     def caveat_columns(self, scenario: str, arm: str | None = None) -> CaveatColumns:
         """Return the sentences and the codes of a scenario's caveats, or of one arm's in it."""
@@ -140,18 +176,22 @@ class Judgement:
     def _capacities(self) -> dict[Arm, Capacity]:
         return {
             arm: capacity
-            for peers in by_scenario(self.arms).values()
+            for peers in by_scenario(self.whole_arms).values()
             for arm, capacity in capacities(peers, self._goal_of(peers[0]), self.readings).items()
         }
 
     @cached_property
     def ranking(self) -> list[RankedArm]:
         """Return each configuration's rank and its reason, by scenario and with the best first."""
-        return rank_arms(self.study, self._capacities, self._goal_of, self.readings)
+        ranked = rank_arms(self.study, self._capacities, self._goal_of, self.readings)
+        return ranked + [each for mix in self.mixes.values() for each in mix.ranking]
 
     @cached_property
     def _caveats(self) -> list[Caveat]:
-        return caveats_of(self.study, self.arms, self._capacities, self.readings)
+        mixes = self.mixes.items()
+        found = self._capacities | {a: c for _, mix in mixes for a, c in mix.capacities.items()}
+        of_services = {name: mix.caveats for name, mix in mixes}
+        return caveats_of(self.study, self.arms, self.parts, found, self.readings, of_services)
 
     def _goal_of(self, arm: Arm) -> Goal:
         """Return the SLO and other goals by which an arm is judged.
@@ -159,4 +199,4 @@ class Judgement:
         The arm's own settings override the study's, and the caller's choices override both.
         """
         arm_settings = arm.example.settings if arm.example.origin == "measured" else {}
-        return Goal.from_settings({**self.study.settings, **arm_settings, **self._chosen})
+        return Goal.from_settings({**self.study.settings, **arm_settings, **self.chosen})

@@ -10,7 +10,7 @@ import numpy as np
 
 from cotenant.study.verdict.arms import Arm
 from cotenant.study.verdict.audit import NOT_PROVEN, REQUESTS_FOR_A_P99, Audit
-from cotenant.study.verdict.facts import FIGURES, PERCENTILES, PointFacts, RunFacts
+from cotenant.study.verdict.facts import PERCENTILES, PointFacts, RunFacts
 from cotenant.study.verdict.rows import EstimateRow
 from cotenant.study.verdict.statistics import confidence_interval
 from cotenant.study.verdict.wording import causes
@@ -31,6 +31,17 @@ class Reading:
     @cached_property
     def value(self) -> float:
         return combine_points(self.figure, self.points)
+
+
+@dataclass(frozen=True)
+class DerivedReading(Reading):
+    """A reading that is no column of the points, such as a latency at the percentile of an SLO."""
+
+    derived: float
+
+    @cached_property
+    def value(self) -> float:
+        return self.derived
 
 
 # The readings of one metric of an arm at one load, by round.
@@ -60,8 +71,8 @@ class Readings:
 
         The codes are those of the audit, such as "busy_host".
         """
-        raised = (flag for point in points for flag in self.audit[point.point_id])
-        return {flag.flag for flag in raised if barring is None or barring in flag.bars}
+        raised = (flag for point in points for flag in self.audit[point.key])
+        return {flag.flag for flag in raised if barring is None or flag.excludes(barring)}
 
     def why_excluded(self, points: Iterable[PointFacts], figure: str) -> str | None:
         """Say why a metric of these points is excluded, as a clause to follow "because"."""
@@ -89,7 +100,7 @@ class Readings:
             series: dict[tuple[float, str], dict[int, Reading]] = defaultdict(dict)
             for run in arm.runs:
                 for load, points in self.levels(run).items():
-                    for figure in FIGURES:
+                    for figure in points[0].figures:
                         if reading := self.read(points, figure):
                             series[load, figure][run.round] = reading
             self._known[arm] = dict(sorted(series.items(), key=lambda item: item[0][0]))
@@ -157,6 +168,7 @@ def estimate_rows(arms: Sequence[Arm], readings: Readings) -> list[EstimateRow]:
             "high": result.high,
             "rounds": result.rounds,
             "barred_by": result.barred_by,
+            "service": arm.service_name,
         }
         for arm in arms
         for (load, figure), series in readings.of(arm).items()

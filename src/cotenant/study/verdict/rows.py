@@ -20,6 +20,7 @@ Standing = Literal[
     "misses_slo",
     "ruled_out",
     "not_ranked",
+    "baseline",
 ]
 Answer = Literal["use", "leads", "only_candidate", "too_close_to_call", "none_meets", "cannot_tell"]
 ComparisonVerdict = Literal[
@@ -46,6 +47,7 @@ class AuditRow(TypedDict):
     flag: str
     reason: str
     bars: list[str]
+    service: str | None
 
 
 class SloVerdictRow(TypedDict):
@@ -53,6 +55,7 @@ class SloVerdictRow(TypedDict):
 
     point_id: UUID
     met: bool | None
+    service: str | None
 
 
 class EstimateRow(ArmLabels):
@@ -65,6 +68,7 @@ class EstimateRow(ArmLabels):
     high: float | None
     rounds: int
     barred_by: list[str]
+    service: str | None
 
 
 class ComparisonRow(ArmLabels):
@@ -87,6 +91,37 @@ class ComparisonRow(ArmLabels):
     note: str | None
     p_adjusted: float | None
     margin_pct: float
+    service: str | None
+
+
+class ServiceResultRow(ArmLabels):
+    """One latency of a service at one load, against its limit and against the service alone."""
+
+    service: str
+    kind: str
+    model: str
+    copies: int
+    load: float
+    metric: str
+    percentile: float | None
+    latency_ms: float | None
+    limit_ms: float | None
+    met: bool | None
+    reason: str | None
+    requests: int | None
+    rounds: int
+    barred_by: list[str]
+    baseline: str | None
+    alone_latency_ms: float | None
+    alone_met: bool | None
+    slowdown: float | None
+    slowdown_low: float | None
+    slowdown_high: float | None
+    throughput_figure: str
+    throughput: float | None
+    alone_throughput: float | None
+    throughput_ratio: float | None
+    note: str | None
 
 
 class RankingRow(ArmLabels):
@@ -169,3 +204,4 @@ class HistoryEntry(TypedDict):
     figure: str
     value: float
     method: str | None
+    service: str | None

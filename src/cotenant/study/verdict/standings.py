@@ -15,8 +15,8 @@ from cotenant.study.verdict.capacity import (
     common_throughput,
 )
 from cotenant.study.verdict.caveats import status_sentence
-from cotenant.study.verdict.comparisons import Pairing, slo_limits
-from cotenant.study.verdict.facts import FIGURES, StudyFacts
+from cotenant.study.verdict.comparisons import Pairing
+from cotenant.study.verdict.facts import FIGURES, THROUGHPUTS, StudyFacts
 from cotenant.study.verdict.isolation import ISOLATION_LEVELS, IsolationFinding, isolation_of
 from cotenant.study.verdict.readings import Readings, estimate
 from cotenant.study.verdict.rows import Answer, FrontierCandidate, FrontierRow, RankingRow, Standing
@@ -24,8 +24,8 @@ from cotenant.study.verdict.statistics import ALPHA, holm
 from cotenant.study.verdict.wording import Reason, ReasonCode, at_loads
 from cotenant.warehouse.formulas import cost_per_million_tokens
 
-_ON_TOP = ("recommended", "leads", "only_candidate", "too_close_to_call")
-_QUALIFYING = (*_ON_TOP, "at_least", "trails", "behind")
+ON_TOP = ("recommended", "leads", "only_candidate", "too_close_to_call")
+QUALIFYING = (*ON_TOP, "at_least", "trails", "behind")
 _DISQUALIFIED = {
     "ruled_out": "Ruled out",
     "untested": "Isolation untested",
@@ -118,21 +118,24 @@ def rank_arms(
         places = {
             arm: place
             for arm in peers
-            if (place := _disqualification(arm, peer_capacities[arm], goal))
+            if (place := disqualification(arm, peer_capacities[arm], goal))
         }
         candidates = {arm: peer_capacities[arm] for arm in peers if arm not in places}
         unranked = [arm.name for arm, (standing, _) in places.items() if standing == "not_ranked"]
         unranked += study.absent_arms
         if candidates:
             leader, others = _rank(candidates, study.margin_pct, goal.has_slo, per_tenant)
-            reservation = _reservation(study, peer_capacities[leader], others, unranked)
+            reservation = reservation_of(study, peer_capacities[leader], others, unranked)
             place = (
-                _leaders_place(others, reservation)
+                leaders_place(others, reservation)
                 if others
-                else _lone_place(reservation, goal, bool(places), bool(unranked))
+                else lone_place(reservation, goal.has_slo, bool(places), bool(unranked))
             )
             places |= others | {leader: place}
-        rows = {arm: _row(arm, peer_capacities[arm], places[arm], goal, readings) for arm in peers}
+        rows = {
+            arm: ranking_row(arm, peer_capacities[arm], places[arm], goal, readings)
+            for arm in peers
+        }
         in_scenario = (RankedArm(rows[arm], places[arm].reason, arm.is_open_loop) for arm in peers)
         ranked += sorted(in_scenario, key=_listing_order)
     return ranked
@@ -155,7 +158,7 @@ def _carry_misses_up(capacities: Mapping[Arm, Capacity]) -> None:
                 capacities[more].misses.setdefault(round_number, reason)
 
 
-def _disqualification(arm: Arm, capacity: Capacity, goal: Goal) -> Place | None:
+def disqualification(arm: Arm, capacity: Capacity, goal: Goal) -> Place | None:
     """Return why an arm is out of the ranking, or None if it qualifies.
 
     It is out if it misses the SLO, lacks proof of the isolation asked for, or has no throughput.
@@ -220,7 +223,7 @@ def _rank(
     return leader, places
 
 
-def _reservation(
+def reservation_of(
     study: StudyFacts, leader: Capacity, others: Mapping[Arm, Place], unranked: Sequence[str]
 ) -> Reason | None:
     """Say why the arm with the most throughput cannot be recommended, or return None.
@@ -242,7 +245,7 @@ def _reservation(
     return next((code.of(rivals=named) for code, holds in applies.items() if holds), None)
 
 
-def _leaders_place(others: Mapping[Arm, Place], reservation: Reason | None) -> Place:
+def leaders_place(others: Mapping[Arm, Place], reservation: Reason | None) -> Place:
     """Decide whether the arm with the most throughput is recommended, only leads, or is tied.
 
     It is recommended only if no rival is too close to call and there is no `reservation`.
@@ -254,20 +257,20 @@ def _leaders_place(others: Mapping[Arm, Place], reservation: Reason | None) -> P
     return Place("recommended", PlaceReason.CLEARLY_HIGHEST.of())
 
 
-def _lone_place(
-    reservation: Reason | None, goal: Goal, others_are_out: bool, has_unranked: bool
+def lone_place(
+    reservation: Reason | None, has_slo: bool, others_are_out: bool, has_unranked: bool
 ) -> Place:
     """Decide whether the only arm that qualifies is recommended, or just the only candidate.
 
     With no rival, it is never said to lead.
     """
-    if goal.has_slo and reservation and reservation.code is Reservation.MISSED_AT_LOWER_LOAD:
+    if has_slo and reservation and reservation.code is Reservation.MISSED_AT_LOWER_LOAD:
         code = SoleCandidate.MET_SLO_BUT_MISSED_BELOW
-    elif goal.has_slo and reservation:
+    elif has_slo and reservation:
         code = SoleCandidate.MET_SLO_BUT
     elif has_unranked:
         code = SoleCandidate.ONLY_RANKABLE
-    elif not (goal.has_slo or others_are_out):
+    elif not (has_slo or others_are_out):
         code = SoleCandidate.ONLY_ARM
     elif reservation:
         code = SoleCandidate.QUALIFIES_BUT
@@ -276,14 +279,18 @@ def _lone_place(
     return Place("only_candidate", PlaceReason.ALONE.of(predicate=code.of(reservation=reservation)))
 
 
-def _row(arm: Arm, capacity: Capacity, place: Place, goal: Goal, readings: Readings) -> RankingRow:
+def ranking_row(
+    arm: Arm, capacity: Capacity, place: Place, goal: Goal, readings: Readings
+) -> RankingRow:
+    """Return an arm's place with its metrics at the load where it is ranked."""
     rounds_met = len(capacity.best)
     # The rounds that happened to meet the SLO say nothing of an arm that misses it in others.
     capacity = Capacity() if capacity.misses else capacity
     best = list(capacity.best.values())
     throughput = estimate(capacity.best) if best else None
     isolation = isolation_of(arm)
-    same_limits = (goal.slo_ttft_ms, goal.slo_itl_ms) == slo_limits(arm)
+    same_limits = goal.limits_ms == arm.slo.limits_ms
+    has_tokens = bool(best) and best[0].figure in THROUGHPUTS
     return {
         **arm.labels,
         "standing": place.standing,
@@ -300,7 +307,7 @@ def _row(arm: Arm, capacity: Capacity, place: Place, goal: Goal, readings: Readi
         "fairness": capacity.mean("fairness", readings),
         "joules_per_token": capacity.mean("joules_per_token", readings),
         "cost_per_million_tokens": cost_per_million_tokens(
-            goal.price_per_hour, throughput.value if throughput else None
+            goal.price_per_hour, throughput.value if throughput and has_tokens else None
         ),
         "isolation": isolation.level,
         "isolation_reason": isolation.reason,
@@ -314,9 +321,10 @@ def frontier_rows(arms: Sequence[Arm], readings: Readings) -> list[FrontierRow]:
     """
     rows: list[FrontierRow] = []
     for peers in by_scenario(arms).values():
-        # Use the TTFT p99, unless the median is usable at more loads.
+        first = "ttft" if common_throughput(peers) in THROUGHPUTS else "latency"
+        # Use the p99, unless the median is usable at more loads.
         by_latency = (
-            list(_frontier_candidates(peers, f"ttft_p{rank}_ms", readings)) for rank in (99, 50)
+            list(_frontier_candidates(peers, f"{first}_p{rank}_ms", readings)) for rank in (99, 50)
         )
         entries = max(by_latency, key=len)
         scores = [_score(entry) for entry in entries]
@@ -390,18 +398,20 @@ def advise(
     for scenario, peers in (by_scenario(arms) or {ONLY_SCENARIO: []}).items():
         ranked = [each for each in ranking if each.row["scenario"] == scenario]
         rows = [each.row for each in ranked]
-        candidates = [each for each in ranked if each.row["standing"] in _QUALIFYING]
-        names = [row["arm"] for row in rows if row["standing"] in _ON_TOP]
+        candidates = [each for each in ranked if each.row["standing"] in QUALIFYING]
+        names = [row["arm"] for row in rows if row["standing"] in ON_TOP]
         has_slo = bool(peers) and goal_of(peers[0]).has_slo
         answer, headline = (
-            _with_a_candidate(ranked, names, study)
+            with_a_candidate(ranked, names, study.absent_arms)
             if candidates
-            else _without_a_candidate(rows, has_slo, study)
+            else without_a_candidate(rows, has_slo, study.absent_arms)
         )
+        if peers and peers[0].example.is_external:
+            headline = _external_headline(answer, has_slo, ranked[0].reason)
         headline = " ".join(filter(None, [status_sentence(study), headline]))
         sentences = [
             *(_describe_candidates(candidates) if candidates else []),
-            *_describe_disqualified(rows),
+            *describe_disqualified(rows),
         ]
         if rows and study.absent_arms:
             sentences.append(f"Not measured: {listed(study.absent_arms)}.")
@@ -409,22 +419,35 @@ def advise(
     return advice
 
 
-def _without_a_candidate(
-    rows: Sequence[RankingRow], has_slo: bool, study: StudyFacts
+def _external_headline(answer: Answer, has_slo: bool, reason: Reason) -> str:
+    """Word the answer for servers that already ran, where there is no mode to recommend."""
+    if answer == "cannot_tell":
+        return "The measurement of these servers gave no usable result."
+    if not has_slo:
+        return "These servers were measured with no SLO to meet."
+    if answer == "only_candidate":
+        return f"These servers {reason.values['predicate']}."
+    return f"These servers {'meet' if answer == 'use' else 'do not meet'} this."
+
+
+def without_a_candidate(
+    rows: Sequence[RankingRow], has_slo: bool, absent: Sequence[str]
 ) -> tuple[Answer, str]:
+    """Return the answer and headline where no arm qualifies. `absent` arms have not run."""
     standings = {row["standing"] for row in rows}
     if not standings:
         return "cannot_tell", "Nothing has been measured."
     if standings == {"not_ranked"} and not has_slo:
         return "cannot_tell", "No mode can be ranked."
-    if _has_open_question(rows, study):
+    if _has_open_question(rows, absent):
         return "cannot_tell", "No mode is shown to meet this."
     return "none_meets", "No mode meets this."
 
 
-def _with_a_candidate(
-    ranked: Sequence[RankedArm], names: Sequence[str], study: StudyFacts
+def with_a_candidate(
+    ranked: Sequence[RankedArm], names: Sequence[str], absent: Sequence[str]
 ) -> tuple[Answer, str]:
+    """Return the answer and headline where the arms `names` share the top place."""
     rows = [each.row for each in ranked]
     name, standing, reason = rows[0]["arm"], rows[0]["standing"], ranked[0].reason
     if len(names) > 1:
@@ -432,14 +455,14 @@ def _with_a_candidate(
     if standing == "leads":
         return "leads", f"{name} leads, but {reason.values['reservation']}."
     if standing == "only_candidate":
-        opening = "No winner: " if _has_open_question(rows, study) else ""
+        opening = "No winner: " if _has_open_question(rows, absent) else ""
         return standing, f"{opening}{name} {reason.values['predicate']}."
     return "use", f"Use {name}." if len(rows) > 1 else f"{name} meets this."
 
 
-def _has_open_question(rows: Sequence[RankingRow], study: StudyFacts) -> bool:
+def _has_open_question(rows: Sequence[RankingRow], absent: Sequence[str]) -> bool:
     """Tell whether some arm has neither qualified nor been shown to fail the goal."""
-    return bool(study.absent_arms) or any(r["standing"] in ("untested", "not_ranked") for r in rows)
+    return bool(absent) or any(r["standing"] in ("untested", "not_ranked") for r in rows)
 
 
 def _describe_candidates(candidates: Sequence[RankedArm]) -> Iterator[str]:
@@ -447,18 +470,19 @@ def _describe_candidates(candidates: Sequence[RankedArm]) -> Iterator[str]:
     first, *others = candidates
     sharing = next((each for each in candidates if (each.row["tenants"] or 0) > 1), None)
     delivers = _throughput_sentence(first)
-    yield f"{delivers} {_isolation_sentence(first.row)}" if sharing is first else delivers
+    yield f"{delivers} {isolation_sentence(first.row)}" if sharing is first else delivers
     if others:
         yield f"Next is {others[0].row['arm']}, {others[0].reason}."
     if sharing and first.row["tenants"] == 1:
         yield (
             f"{first.row['arm']} serves one model on a device. If models must share one, the "
             f"highest is {_throughput_sentence(sharing, ', which')} "
-            f"{_isolation_sentence(sharing.row)}"
+            f"{isolation_sentence(sharing.row)}"
         )
 
 
-def _isolation_sentence(row: RankingRow) -> str:
+def isolation_sentence(row: RankingRow) -> str:
+    """Say what the fault trials show of an arm's isolation."""
     return f"{_ISOLATION_SENTENCES[row['isolation']]} ({row['isolation_reason']})."
 
 
@@ -485,7 +509,7 @@ def _throughput_sentence(ranked: RankedArm, joiner: str = "") -> str:
     return f"{text}."
 
 
-def _describe_disqualified(rows: Sequence[RankingRow]) -> Iterator[str]:
+def describe_disqualified(rows: Sequence[RankingRow]) -> Iterator[str]:
     """Yield a sentence for each kind of disqualification, with its arms and their reasons."""
     for standing, label in _DISQUALIFIED.items():
         by_reason: dict[str, list[str]] = {}

@@ -27,6 +27,7 @@ _CAUSES = {
     "low_overlap": "the tenants were not under load at the same time",
     "mean_of_percentiles": "percentiles were averaged over tenants",
     "mode_not_proven": "the sharing mode was not verified",
+    "neighbour_load": "another service did not get or serve its whole load",
     "no_tokens": "it generated no tokens",
     "saturated_generator": "the load generator could not keep up",
     "short_outputs": "replies were shorter than asked for",
@@ -80,6 +81,12 @@ def at_loads(loads: Iterable[float], is_open_loop: bool) -> str:
     numbers = [f"{load:g}" for load in sorted(set(loads))]
     requests = "request" if numbers == ["1"] else "requests"
     return f"at {listed(numbers)} {f'{requests}/s' if is_open_loop else f'concurrent {requests}'}"
+
+
+def at_factors(factors: Iterable[float]) -> str:
+    """Name factors on the services' stated loads, such as "at 2 times the stated load"."""
+    numbers = [f"{factor:g}" for factor in sorted(set(factors))]
+    return f"at {'' if numbers == ['1'] else f'{listed(numbers)} times '}the stated load"
 
 
 def causes(flags: Iterable[str]) -> str:

@@ -39,6 +39,7 @@ views:
       ) found
       CROSS JOIN LATERAL (
         SELECT avg(p.tokens_per_s) AS tokens_per_s,
+               avg(p.requests_per_s) AS requests_per_s,
                avg(p.goodput_tokens_per_s) AS goodput_tokens_per_s,
                min(p.slo_attainment_pct) AS slo_attainment_pct, avg(p.fairness) AS fairness,
                CASE WHEN bool_and(p.joules_per_token IS NOT NULL AND 'joules_per_token' <> ALL (p.barred)) THEN
@@ -62,8 +63,8 @@ views:
       rankable: t.status = 'succeeded' AND found.verified IS TRUE AND barred.flags = '{}'
       barred_by: barred.flags
       outcome: >-
-        CASE WHEN coalesce((t.settings ->> 'slo_ttft_ms')::float8, 0)
-                + coalesce((t.settings ->> 'slo_itl_ms')::float8, 0) = 0 THEN 'no_slo'
+        CASE WHEN NOT jsonb_path_exists(jsonb_build_array(t.settings) || coalesce(t.settings -> 'services', '[]'),
+                    '$[*] ? (@.slo_ttft_ms > 0 || @.slo_itl_ms > 0 || @.slo_latency_ms > 0)') THEN 'no_slo'
              WHEN found.met IS NOT NULL AND found.missed IS NOT NULL THEN 'bracketed'
              WHEN found.met = found.highest THEN 'met_at_highest'
              WHEN found.met IS NOT NULL THEN 'unproven_above'
@@ -79,6 +80,7 @@ views:
       tokens_per_s: at_capacity.tokens_per_s
       goodput_tokens_per_s: at_capacity.goodput_tokens_per_s
       fairness: at_capacity.fairness
+      requests_per_s: at_capacity.requests_per_s
       joules_per_token: at_capacity.joules_per_token
       cost_per_million_tokens: >-
         {{ cost_per_million_tokens_sql("t.settings", "at_capacity.tokens_per_s") }}
@@ -90,8 +92,8 @@ views:
       (labels): *labels
       tenants: Model servers on each device.
       arrival: >-
-        How requests were sent. With closed, a load is requests in flight, and otherwise requests
-        per second. Both are per device.
+        How requests were sent. With closed, a load is requests in flight on a device; with services,
+        the factor on each service's stated load; and otherwise requests per second to a device.
       searched: Whether a search chose the loads.
       rankable: >-
         Whether the run succeeded, its mode was proven and barred_by is empty. Filter on this before
@@ -127,6 +129,7 @@ views:
         Loads that missed the SLO although they are lower than every load that met it. They are
         ignored, since the passes above them outnumber them.
       met_above: Loads that met the SLO above lowest_load_missed. They may be luck, and do not count.
+      requests_per_s: Requests per second and device at highest_load_met; NULL for unlike kinds.
 
   tenant_steps:
     grain: >-
@@ -153,7 +156,7 @@ views:
                    WHERE o.point_id = p.point_id AND o.requests > 0
                      AND o.slo_attainment_pct
                          + 100.0 * o.failed_requests / nullif(o.requests + o.failed_requests, 0)
-                         < (r.settings ->> 'slo_percentile')::float8 - 1e-9))) AS any_missed
+                         < coalesce(o.slo_percentile, (r.settings ->> 'slo_percentile')::float8) - 1e-9))) AS any_missed
         FROM results.points p WHERE p.run_id = r.run_id) p
     computed:
       searched_arm: search.name

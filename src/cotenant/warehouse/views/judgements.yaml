@@ -2,7 +2,7 @@
 # study ends.
 views:
   audit:
-    grain: "One row per flag of a point. Key: point_id, flag."
+    grain: "One row per flag of a point, and in it of each service. Key: point_id, flag, service."
     from: >-
       store.audit t JOIN store.points p USING (point_id) JOIN store.runs r USING (run_id)
       WHERE NOT p.superseded
@@ -15,6 +15,7 @@ views:
       device_kind: r.device_kind
       round: r.round
       load: p.load
+      service: NULLIF(t.service, '')
     columns:
       point_id: The point. Joins to points.
       flag: What is wrong with the point, by its name in the manual.
@@ -23,15 +24,20 @@ views:
       arm: The run's arm.
       (labels): *labels
       round: The run's round.
-      load: &load Requests in flight on the device, or in an open loop requests per second.
+      load: &load >-
+        Requests in flight on the device, requests per second in an open loop, or the factor on the
+        stated loads of services.
       reason: The flag in words.
       bars: The metrics that the flag excludes from ranking; empty if it is only a warning.
+      service: &of_service The service that the row is about; NULL in a run that lists no services.
 
   estimates:
     grain: >-
       One row per metric of an arm at one load, over its rounds. Key: study_id, scenario, arm, load,
-      figure.
+      figure, service. A service's rates are those of one copy.
     from: store.estimates t
+    computed: &named_service
+      service: NULLIF(t.service, '')
     columns:
       (arm): &arm
         study_id: The study. Joins to studies.
@@ -48,12 +54,14 @@ views:
       high: Upper end of its 95% interval.
       rounds: The number of deployments that it is based on.
       barred_by: The flags that exclude it from ranking. If there is one, do not rely on the value.
+      service: *of_service
 
   comparisons:
     grain: >-
       One row per metric of an arm at one load, against a baseline on one basis. Key: study_id,
-      scenario, arm, baseline, basis, load, figure.
+      scenario, arm, baseline, basis, load, figure, service.
     from: store.comparisons t
+    computed: *named_service
     columns:
       (arm): *arm
       baseline: The arm to which it is compared.
@@ -64,8 +72,9 @@ views:
       value: The arm's value, as in estimates, over the rounds that are compared.
       baseline_value: The baseline's value, over the same rounds.
       ratio: >-
-        The arm's value divided by the baseline's, for the whole device: the geometric mean of each
-        round's ratio. 1 means equal. NULL for energy that was measured by different methods.
+        The arm's value divided by the baseline's, for the whole device or for one copy of a service:
+        the geometric mean of each round's ratio. 1 means equal.
+        NULL for energy that was measured by different methods.
       ratio_low: Lower end of its 95% interval, for this comparison alone; NULL with one round.
       ratio_high: Upper end of the ratio's 95% interval.
       rounds: The rounds in which both were deployed and measured.
@@ -77,6 +86,7 @@ views:
       margin_pct: The study's margin of equivalence.
       flags: Every audit flag of the points on either side.
       setup_differences: Everything else in which the arm and the baseline are known to differ.
+      service: *of_service
 
   standings:
     grain: >-
@@ -89,12 +99,16 @@ views:
         recommended, too_close_to_call or behind. An order that is not confirmed is given as leads,
         trails or at_least, and an unconfirmed arm without any rival left is only_candidate. An arm
         that is no candidate is ruled_out or untested (both for isolation), misses_slo or
-        not_ranked.
+        not_ranked. One that runs a service alone is a baseline.
       reason: The standing in words.
       caveats: Every caveat that applies to it, as sentences. Read them before relying on the row.
-      load: The load at which it has the highest throughput within the SLO; the median over rounds.
+      load: >-
+        The load at which it has the highest throughput within the SLO; the median over rounds. For
+        services, the highest load factor at which all met their SLOs, in its worst round.
       figure: The kind of throughput, as the name of a column of points.
-      throughput: Its tokens per second at that load; the mean over rounds. NULL if any round missed the SLO.
+      throughput: >-
+        That throughput at that load; the mean over rounds. NULL if any round missed the SLO, and for
+        services, whose throughputs are in service_results.
       throughput_low: Lower end of its 95% interval; NULL with one round.
       throughput_high: Upper end of the throughput's 95% interval.
       rounds: The number of deployments that met the SLO.
@@ -102,7 +116,8 @@ views:
       fairness: As in points, at that load.
       joules_per_token: As in points, at that load.
       cost_per_million_tokens: >-
-        The cost of a million output tokens, from the study's price_per_hour and throughput.
+        The cost of a million output tokens, from the study's price_per_hour and throughput. NULL
+        unless that throughput counts tokens.
       isolation: &isolation >-
         What its own fault trials show: isolated (from crashes and slowdowns, or it has no
         neighbour), survives_crashes, exposed or untested.
@@ -151,8 +166,10 @@ views:
       (arm): *arm
       load: *load
       throughput_figure: The kind of throughput, as the name of a column of points.
-      throughput: Tokens per second, as in estimates.
-      latency_figure: ttft_p99_ms, or ttft_p50_ms if the p99 of some rows cannot be ranked.
+      throughput: The value of throughput_figure, as in estimates.
+      latency_figure: >-
+        ttft_p99_ms, or latency_p99_ms for other kinds than chat. It is the p50 if the p99 of some
+        rows cannot be ranked.
       latency_ms: The value of latency_figure, as in estimates.
       isolation: *isolation
       on_frontier: >-
@@ -163,7 +180,7 @@ views:
   history:
     grain: >-
       One row per rankable metric of a measured run at one load, compared with earlier runs of its
-      series. Key: run_id, load, figure.
+      series. Key: run_id, load, figure, service.
     from: store.history t JOIN store.runs r USING (run_id)
     computed:
       study_id: r.study_id
@@ -172,7 +189,10 @@ views:
       mode: r.mode
       origin: r.origin
       device_kind: r.device_kind
-      model: r.model
+      model: >-
+        coalesce(jsonb_path_query_first(r.settings, '$.services[*] ? (@.name == $name).model',
+                                        jsonb_build_object('name', t.service)) #>> '{}', r.model)
+      service: NULLIF(t.service, '')
       tenants: r.tenants
       caveats: >-
         ARRAY(SELECT c.text FROM store.caveats c
@@ -192,7 +212,8 @@ views:
       site: Where it ran.
       (labels): *labels
       model: >-
-        The workload's name. If the tenants serve different ones, their names separated by commas.
+        The workload's name, or the service's model. If the tenants serve different ones and are no
+        services, their names separated by commas.
       tenants: Model servers on the device.
       value: The run's value, over its trials and GPUs.
       usual_value: The median of the reference runs.
@@ -205,3 +226,4 @@ views:
       method: >-
         For energy, how it was measured. Only runs with the same method serve as its reference.
       caveats: The caveats of its study or lone run that apply to its arm.
+      service: *of_service

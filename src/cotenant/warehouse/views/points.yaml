@@ -38,12 +38,12 @@ views:
       kv_cache_tokens: >-
         (SELECT CASE WHEN count(*) = count(o.kv_cache_tokens) THEN sum(o.kv_cache_tokens)::bigint END
          FROM store.tenant_points o WHERE o.point_id = t.point_id)
-      audit_flags: ARRAY(SELECT f.flag FROM store.audit f WHERE f.point_id = t.point_id ORDER BY 1)
+      audit_flags: ARRAY(SELECT DISTINCT f.flag FROM store.audit f WHERE f.point_id = t.point_id ORDER BY 1)
       barred: >-
         ARRAY(SELECT DISTINCT unnest(f.bars) FROM store.audit f WHERE f.point_id = t.point_id ORDER BY 1)
       slo_met: >-
         CASE WHEN EXISTS (SELECT FROM store.slo_verdicts v WHERE v.point_id = t.point_id)
-               THEN (SELECT v.met FROM store.slo_verdicts v WHERE v.point_id = t.point_id)
+               THEN (SELECT v.met FROM store.slo_verdicts v WHERE (v.point_id, v.service) = (t.point_id, ''))
              WHEN t.flags - ARRAY['errors', 'long_outputs', 'short_outputs', 'short_window'] = '{}'
                THEN t.slo_met END
       cost_per_million_tokens: >-

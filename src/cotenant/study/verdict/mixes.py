@@ -1,0 +1,457 @@
+"""Ranks the configurations that share a device among the same services, and recommends one.
+
+A configuration passes a load factor only if every service meets its own SLO there. The best one
+passes the highest factor, and among those leaves its tightest service the most headroom: the limit
+divided by the latency. Without any SLO, the best one slows its worst-hit service the least.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import combinations
+from statistics import geometric_mean
+from typing import get_args
+
+from cotenant.common.text import listed, number
+from cotenant.config.params import Goal
+from cotenant.reporting.report import Caveat
+from cotenant.study.verdict.arms import Arm
+from cotenant.study.verdict.audit import NOT_PROVEN
+from cotenant.study.verdict.capacity import (
+    Attainment,
+    Capacity,
+    CapacityCaveat,
+    JudgedLoad,
+    NoCapacity,
+    capacity_of,
+    usable_throughput,
+)
+from cotenant.study.verdict.caveats import status_sentence
+from cotenant.study.verdict.comparisons import Pairing
+from cotenant.study.verdict.facts import ALONE_PREFIX, LATENCY_LABELS, RunFacts, StudyFacts
+from cotenant.study.verdict.readings import DerivedReading, Readings, Series
+from cotenant.study.verdict.rows import Answer, ServiceResultRow, Standing
+from cotenant.study.verdict.service_results import PROGRESS, ServiceResult
+from cotenant.study.verdict.standings import (
+    ON_TOP,
+    QUALIFYING,
+    Advice,
+    Place,
+    PlaceReason,
+    RankedArm,
+    describe_disqualified,
+    disqualification,
+    isolation_sentence,
+    leaders_place,
+    lone_place,
+    ranking_row,
+    reservation_of,
+    with_a_candidate,
+    without_a_candidate,
+)
+from cotenant.study.verdict.statistics import ALPHA, holm
+from cotenant.study.verdict.wording import Reason, ReasonCode, at_factors, causes
+
+# A headline names the misses of at most this many configurations.
+_MOST_NAMED = 2
+# The scores are no column of the points. The ranking needs only their values and flags.
+_SCORE = "score"
+
+
+class MixReason(ReasonCode):
+    """Why a configuration of services passes a load or not, or is ranked as it is."""
+
+    ALL_MET = "every service met its SLO"
+    MISSED = "it misses the SLO of {services}"
+    OF_SERVICE = "for {service}, {why}"
+    NO_SLOWDOWN = "it has no SLO, and some service has no usable result to compare with alone"
+    BASELINE = "it runs one service alone, as that service's baseline"
+
+
+class Mix:
+    """One configuration with the results of all its services."""
+
+    def __init__(self, arm: Arm, services: Sequence[ServiceResult]) -> None:
+        self.arm, self.services = arm, services
+        self.with_slo = [each for each in services if each.goal.has_slo]
+
+    @property
+    def loads(self) -> list[float]:
+        return list(self.services[0].points)
+
+    def judge(self, ceiling: float, run: RunFacts) -> dict[float, JudgedLoad] | Reason:
+        """Judge one run at each load factor up to `ceiling`, or say why it has none."""
+        loads = [load for load in self.loads if run.round in self.services[0].points[load]]
+        if not loads:
+            return NoCapacity.NOT_VERIFIED.of(causes=causes([NOT_PROVEN]))
+        return {
+            load: JudgedLoad(self._attainment(load, run.round), self._served(load, run.round))
+            for load in loads
+            if load <= ceiling
+        } or NoCapacity.NO_SHARED_LOAD.of()
+
+    def _attainment(self, load: float, round_number: int) -> Attainment:
+        judged = {each: each.attainments[load][round_number] for each in self.with_slo}
+        if missed := [each for each, verdict in judged.items() if verdict.met is False]:
+            named = (f"{each.name} ({each.why_missed(load, [round_number])})" for each in missed)
+            return Attainment(False, MixReason.MISSED.of(services=listed(named)))
+        for each, verdict in judged.items():
+            if verdict.met is None:
+                return Attainment(
+                    None, MixReason.OF_SERVICE.of(service=each.name, why=verdict.reason)
+                )
+        caveat = next((verdict.caveat for verdict in judged.values() if verdict.caveat), None)
+        return Attainment(True, MixReason.ALL_MET.of(), caveat)
+
+    def _served(self, load: float, round_number: int) -> DerivedReading | Reason:
+        """Return the load factor, or why some service cannot be said to have done its work."""
+        for each in self.services:
+            points = each.points[load][round_number]
+            rate = usable_throughput(points, each.throughput_figure, each.readings)
+            if isinstance(rate, Reason):
+                return MixReason.OF_SERVICE.of(service=each.name, why=rate)
+        return DerivedReading(
+            _SCORE, self.services[0].points[load][round_number], frozenset(), load
+        )
+
+    def scores(self, load: float) -> Series:
+        """Return by round the tightest service's headroom, or else the inverse worst slowdown.
+
+        A round is left out unless it has a usable value for every service that counts.
+        """
+        ratios = [
+            _ratios(each, metric, load)
+            for each in self.with_slo or self.services
+            for metric in each.metrics
+        ]
+        rounds = sorted(set.intersection(*(set(each) for each in ratios)))
+        return {
+            n: DerivedReading(_SCORE, [], frozenset(), min(each[n] for each in ratios))
+            for n in rounds
+        }
+
+    def score(self, load: float) -> float:
+        """Return the mean of `scores`, or 0 if there are none."""
+        values = [each.value for each in self.scores(load).values()]
+        return geometric_mean(values) if values else 0
+
+    def misses(self, load: float, noun: str) -> str:
+        """Name the SLOs that it missed at a load, as in "search's (p99 410 ms against 200 ms)"."""
+        missed = (each for each in self.with_slo if each.met(load) is False)
+        return listed(f"{each.name}'s{noun} ({each.why_missed(load)})" for each in missed)
+
+
+def _ratios(service: ServiceResult, metric: str, load: float) -> dict[int, float]:
+    """Return by round a service's limit, or else its value alone, against its own value."""
+    own, alone = (
+        {n: each.value for n, each in series.items() if each.value and not each.barred_by}
+        for series in (service.series(metric, load), service.series_alone(metric, load))
+    )
+    if limit := service.goal.limits_ms.get(metric):
+        return {n: limit / value for n, value in own.items()}
+    power = 1 if metric == PROGRESS else -1
+    return {n: (value / alone[n]) ** power for n, value in own.items() if n in alone}
+
+
+class MixScenario:
+    """The ranking, advice and caveats of the configurations that were given the same services."""
+
+    def __init__(
+        self, study: StudyFacts, arms: Sequence[Arm], results: Sequence[ServiceResult], goal: Goal
+    ) -> None:
+        """`goal` gives the need for isolation. The SLOs are those of the `results`."""
+        self._study, self._goal, self._name = study, goal, arms[0].scenario
+        self.results = [each for each in results if each.arm.scenario == self._name]
+        self._alone = [arm for arm in arms if arm.example.is_alone]
+        self._mixes = {
+            arm: Mix(arm, [each for each in self.results if each.arm.name == arm.name])
+            for arm in arms
+            if not arm.example.is_alone
+        }
+        self._has_slo = any(mix.with_slo for mix in self._mixes.values())
+        self._absent = [name for name in study.absent_arms if not name.startswith(ALONE_PREFIX)]
+
+    @property
+    def rows(self) -> list[ServiceResultRow]:
+        return [row for each in self.results for row in each.rows]
+
+    @cached_property
+    def capacities(self) -> dict[Arm, Capacity]:
+        """The load factors at which each configuration passed, by round."""
+        measured = [set(mix.loads) for mix in self._mixes.values() if mix.loads]
+        shared = set.intersection(*measured) if measured and not self._has_slo else ()
+        ceiling = max(shared, default=math.inf)
+        found = {
+            arm: capacity_of(arm, partial(mix.judge, ceiling), self._has_slo)
+            for arm, mix in self._mixes.items()
+        }
+        if all(len(loads) == 1 for loads in measured):
+            # One load factor asks whether the services fit, and not how much more would.
+            for each in found.values():
+                unasked = CapacityCaveat.LIMIT_NOT_REACHED
+                each.caveats = [caveat for caveat in each.caveats if caveat.code is not unasked]
+        return found
+
+    def _load(self, arm: Arm) -> float:
+        """Return the highest load factor that a configuration passed in its worst round."""
+        return min(reading.value for reading in self.capacities[arm].best.values())
+
+    @cached_property
+    def _places(self) -> dict[Arm, Place]:
+        """Each configuration's place, with the candidates first and the best of them first."""
+        out = {
+            arm: place
+            for arm, capacity in self.capacities.items()
+            if (place := disqualification(arm, capacity, self._goal))
+        }
+        candidates = [arm for arm in self._mixes if arm not in out]
+        if not self._has_slo and len(candidates) > 1:
+            unscored = [arm for arm in candidates if not self._mixes[arm].score(self._load(arm))]
+            out |= dict.fromkeys(unscored, Place("not_ranked", MixReason.NO_SLOWDOWN.of()))
+        order = sorted(
+            (arm for arm in candidates if arm not in out),
+            key=lambda arm: (-self._load(arm), -self._mixes[arm].score(self._load(arm))),
+        )
+        if not order:
+            return out
+        unranked = [arm.name for arm, place in out.items() if place.standing == "not_ranked"]
+        unranked += self._absent
+        others = self._rivals(order)
+        reservation = reservation_of(self._study, self.capacities[order[0]], others, unranked)
+        place = (
+            leaders_place(others, reservation)
+            if others
+            else lone_place(reservation, self._has_slo, bool(out), bool(unranked))
+        )
+        return {order[0]: place} | others | out
+
+    def _rivals(self, order: Sequence[Arm]) -> dict[Arm, Place]:
+        """Say how surely each configuration is behind the first.
+
+        The tests compare the scores at the leader's load, or at the highest below it that both have.
+        The leader is picked after the fact, so the tests of all pairs are adjusted together.
+        """
+        pairings = {pair: self._pairing(*pair) for pair in combinations(order, 2)}
+        tests = {pair: each.spread for pair, each in pairings.items() if each and each.spread}
+        p_values = holm([each.p_different() for each in tests.values()])
+        adjusted = dict(zip(tests, p_values, strict=True))
+        leader, places = order[0], {}
+        load, margin_pct = self._load(leader), self._study.margin_pct
+        for arm in order[1:]:
+            capacity, pair = self.capacities[arm], (leader, arm)
+            is_lower, best = self._load(arm) < load, self._mixes[leader].score(load)
+            gap_pct = 100 * (1 - self._mixes[arm].score(load) / best) if best else 0
+            gap = self._gap(arm, leader)
+            always_missed = all(each.limit <= load for each in capacity.counted.values())
+            if is_lower and not capacity.missed_in_any_round(load):
+                there = at_factors([load])
+                place = Place("at_least", PlaceReason.UNKNOWN_AT_LEADERS_LOAD.of(gap=gap, at=there))
+            elif is_lower and capacity.has_caveat(CapacityCaveat.MET_ABOVE_A_MISS):
+                place = Place("at_least", PlaceReason.MET_ABOVE_A_MISS.of(gap=gap))
+            elif not is_lower and gap_pct < margin_pct:
+                reason = PlaceReason.WITHIN_MARGIN.of(gap=gap, margin_pct=margin_pct)
+                place = Place("too_close_to_call", reason)
+            elif always_missed and len(capacity.counted) > 1:
+                place = Place("behind", PlaceReason.BELOW.of(gap=gap))
+            elif pair not in tests:
+                place = Place("trails", PlaceReason.NO_INTERVAL.of(gap=gap))
+            elif adjusted[pair] <= ALPHA and tests[pair].mean > 0:
+                place = Place("behind", PlaceReason.BELOW.of(gap=gap))
+            else:
+                place = Place("too_close_to_call", PlaceReason.WITHIN_NOISE.of(gap=gap))
+            places[arm] = place
+        return places
+
+    def _pairing(self, first: Arm, second: Arm) -> Pairing | None:
+        ours, theirs = self._mixes[first], self._mixes[second]
+        shared = (load for load in ours.loads if load <= self._load(first) and load in theirs.loads)
+        load = max(shared, default=self._load(first))
+        return Pairing.of(ours.scores(load), theirs.scores(load))
+
+    def _gap(self, arm: Arm, leader: Arm) -> str:
+        """Say by how much a configuration is behind the leader."""
+        own, load = self._load(arm), self._load(leader)
+        if own < load:
+            return f"passing {at_factors([own])}, against {load:g} for {leader.name}"
+        scores = [self._mixes[each].score(load) for each in (arm, leader)]
+        if not all(scores):
+            return f"passing the same load as {leader.name}"
+        if self._has_slo:
+            used, best = (f"{100 / score:.0f}%" for score in scores)
+            return f"with its tightest service at {used} of its limit, against {best} for {leader.name}"
+        worst, best = (number(1 / score) for score in scores)
+        return f"with a service {worst} times as slow as alone, against {best} for {leader.name}"
+
+    @cached_property
+    def ranking(self) -> list[RankedArm]:
+        """Each configuration's row of the ranking, the best first and the baselines last."""
+        baseline = Place("baseline", MixReason.BASELINE.of())
+        ranked = []
+        for arm, place in (self._places | dict.fromkeys(self._alone, baseline)).items():
+            # No throughput, cost or energy is given, since each would add up unlike services.
+            row = ranking_row(arm, Capacity(), place, self._goal, Readings({}))
+            if capacity := self.capacities.get(arm):
+                row["rounds"] = len(capacity.best)
+                row["load"] = self._load(arm) if capacity.best and not capacity.misses else None
+            ranked.append(RankedArm(row, place.reason, True))
+        return sorted(ranked, key=lambda each: get_args(Standing).index(each.row["standing"]))
+
+    @cached_property
+    def advice(self) -> Advice:
+        ranked = [each for each in self.ranking if each.row["standing"] != "baseline"]
+        rows = [each.row for each in ranked]
+        names = [row["arm"] for row in rows if row["standing"] in ON_TOP]
+        candidates = [arm for arm, place in self._places.items() if place.standing in QUALIFYING]
+        answer: Answer
+        if not ranked:
+            answer, headline = "cannot_tell", "No service has been measured beside another."
+            sentences = [
+                self._describe(each, max(each.points)) for each in self.results if each.points
+            ]
+        elif candidates:
+            answer, choice = with_a_candidate(ranked, names, self._absent)
+            headline = self._headline(candidates, answer, choice)
+            sentences = list(self._describe_leader(candidates, ranked))
+        else:
+            answer, headline = without_a_candidate(rows, self._has_slo, self._absent)
+            headline, sentences = self._headline_of_misses(answer) or headline, []
+        sentences += describe_disqualified(rows)
+        if self._absent:
+            sentences.append(f"Not measured: {listed(self._absent)}.")
+        headline = " ".join(filter(None, [status_sentence(self._study), headline]))
+        return Advice(self._name, answer, names, headline, sentences)
+
+    def _slos(self) -> str:
+        """Name the SLOs of the scenario, such as "all 3 services' SLOs"."""
+        mix = next(iter(self._mixes.values()))
+        if (count := len(mix.with_slo)) == 1:
+            return f"{mix.with_slo[0].name}'s SLO"
+        return f"{'both' if count == 2 else f'all {count}'} services' SLOs"
+
+    def _label(self, arm: Arm) -> str:
+        return "This deployment" if arm.example.is_external else arm.name
+
+    def _headline(self, candidates: Sequence[Arm], answer: Answer, choice: str) -> str:
+        """Say which configurations meet every SLO and which miss one, and then which to use."""
+        leader, load = candidates[0], self._load(candidates[0])
+        values = self._places[leader].reason.values
+        if not self._has_slo:
+            if len(self._mixes) == 1 and not self._absent:
+                return f"{self._label(leader)} was measured with no SLO to meet."
+            is_clear = answer == "use" and len(candidates) > 1
+            return (
+                f"Use {leader.name}, which slows its worst-hit service least."
+                if is_clear
+                else choice
+            )
+        passing = [self._label(arm) for arm in candidates if self._load(arm) == load]
+        clauses = [
+            f"{listed(passing)} meet{'s' * (len(passing) == 1)} {self._slos()} {at_factors([load])}"
+        ]
+        clauses += self._misses(load)
+        if answer == "use":
+            choice = f"Use {leader.name}, which leaves the most headroom." * (len(passing) > 1)
+        elif answer == "only_candidate":
+            choice = f"It {values['predicate']}.".replace("met the SLO", "passed")
+        return f"{'; '.join(clauses)}. {choice}".strip()
+
+    def _misses(self, load: float | None, noun: str = "") -> list[str]:
+        """Return a clause for each configuration that missed an SLO at or below a load factor."""
+        clauses = []
+        for arm, capacity in self.capacities.items():
+            limit = min((each.limit for each in capacity.counted.values()), default=math.inf)
+            if limit < math.inf and (load is None or limit <= load):
+                where = "" if limit == load else f" {at_factors([limit])}"
+                clauses.append(
+                    f"{self._label(arm)} misses {self._mixes[arm].misses(limit, noun)}{where}"
+                )
+        if len(clauses) > _MOST_NAMED:
+            return [clauses[0], f"{len(clauses) - 1} other configurations miss an SLO too"]
+        return clauses
+
+    def _headline_of_misses(self, answer: Answer) -> str | None:
+        """Say which SLOs were missed, if that is why no configuration qualifies."""
+        standings = {place.standing for place in self._places.values()}
+        if "misses_slo" not in standings or standings & {"ruled_out", "untested"}:
+            return None
+        if len(self._mixes) == 1 and not self._absent:
+            return f"{self._misses(None, ' SLO')[0]}."
+        misses = "; ".join(self._misses(None))
+        verb = "meets" if answer == "none_meets" else "is shown to meet"
+        return f"No mode {verb} {self._slos()}: {misses}."
+
+    def _describe_leader(
+        self, candidates: Sequence[Arm], ranked: Sequence[RankedArm]
+    ) -> Iterator[str]:
+        """Describe each service in the best configuration, its isolation, and the runner-up."""
+        leader = candidates[0]
+        yield from (
+            self._describe(each, self._load(leader)) for each in self._mixes[leader].services
+        )
+        if (leader.tenants or 0) > 1 and not leader.example.is_external:
+            row = next(each.row for each in ranked if each.row["arm"] == leader.name)
+            yield f"{leader.name}: {isolation_sentence(row)}"
+        if len(candidates) > 1:
+            yield f"Next is {candidates[1].name}, {self._places[candidates[1]].reason}."
+
+    @staticmethod
+    def _describe(service: ServiceResult, load: float) -> str:
+        """Say in a sentence how a service fared at a load, against its SLO and against alone."""
+        parts = [_in_words(row) for row in service.rows if row["load"] == load]
+        arm = service.arm
+        where = "" if arm.example.is_external else f" in {arm.name}"
+        return f"{service.name}{where}: {'; '.join(parts)}."
+
+    @property
+    def caveats(self) -> list[Caveat]:
+        """The services that miss their SLO even alone, and those that lack a result alone."""
+        caveats = []
+        for each in (each for each in self.results if each.arm.example.is_alone):
+            if missed := [load for load in each.points if each.met(load) is False]:
+                caveats.append(
+                    Caveat(
+                        "misses_alone",
+                        f"{each.name} misses its SLO even alone on the device {at_factors(missed[:1])} "
+                        f"({each.why_missed(missed[0])}), so sharing is not the only cause there.",
+                    )
+                )
+        lacking: dict[str, set[float]] = defaultdict(set)
+        for each in (each for mix in self._mixes.values() for each in mix.services):
+            for load in each.points:
+                alone = each.series_alone(each.metrics[0], load).values()
+                if all(reading.barred_by for reading in alone):
+                    lacking[each.name].add(load)
+        return [*caveats, *self._baseline_caveats(lacking)]
+
+    def _baseline_caveats(self, lacking: Mapping[str, set[float]]) -> Iterator[Caveat]:
+        by_place = defaultdict(list)
+        for name, loads in lacking.items():
+            by_place[at_factors(loads) if self._alone else "in this " + self._study.kind].append(
+                name
+            )
+        for place, names in by_place.items():
+            yield Caveat(
+                "no_baseline",
+                f"There is no usable result of {listed(names, 'or')} alone {place}, so what sharing "
+                f"costs {'it' if len(names) == 1 else 'them'} is not known.",
+            )
+
+
+def _in_words(row: ServiceResultRow) -> str:
+    """Describe a row, as in "latency p99 120 ms against a limit of 200 ms, and 66 ms alone"."""
+    if row["metric"] == PROGRESS:
+        if row["throughput"] is None:
+            return "its progress is not known"
+        ratio = row["throughput_ratio"]
+        share = "" if ratio is None else f", {ratio:.0%} of what it does alone"
+        return f"{number(row['throughput'])} steps/s{share}"
+    what = f"{LATENCY_LABELS[row['metric']]} p{row['percentile']:g}"
+    if row["latency_ms"] is None or row["barred_by"]:
+        return f"its {what} is {'excluded' if row['barred_by'] else 'not known'}"
+    text = f"{what} {number(row['latency_ms'])} ms"
+    if row["limit_ms"]:
+        text += f" against a limit of {row['limit_ms']:g} ms"
+    if row["alone_latency_ms"] is not None:
+        text += f", and {number(row['alone_latency_ms'])} ms alone"
+    return text
