@@ -155,7 +155,9 @@ def _check_files(contents: Contents, found: Verification) -> None:
 def _check_rerun(contents: Contents, found: Verification) -> None:
     """Check that a bundle's templates, settings and rerun command match its stored runs."""
     planned = set(bundled_templates(contents, shipped_too=True))
-    for name in (name for name in found.provenance["files"] if name.startswith("templates/")):
+    prompts, files = layout.dataset_hashes(contents), found.provenance["files"]
+    others = (name for name in files if prompts.get(name) != files[name])
+    for name in (name for name in others if name.startswith("templates/")):
         if (name, (contents.folder / name).read_bytes()) not in planned:
             found.problems.append(f"{name}: not as in any run's plan")
     rerun = rerun_of(contents)

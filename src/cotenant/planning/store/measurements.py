@@ -27,7 +27,8 @@ _FOR_PLANNING = f"""
     origin = 'measured' AND mode <> '{EXTERNAL_MODE}'
     AND settings ->> 'arrival' IS DISTINCT FROM 'services'
     AND jsonb_typeof(settings -> 'dataset') IS DISTINCT FROM 'object'
-    AND NOT EXISTS (SELECT FROM results.tenant_points t WHERE t.run_id = runs.run_id AND t.kind <> 'chat')
+    AND NOT EXISTS (
+        SELECT FROM results.tenant_points t WHERE t.run_id = runs.run_id AND t.kind <> 'chat')
 """
 _LATEST = f"""
     SELECT study_id FROM results.runs

@@ -90,10 +90,11 @@ _FAULTS = """
     ORDER BY fault, victim DESC, arm
 """
 _SERVICE_FAULTS = f"""
-    SELECT fault, victim, arm, service, string_agg(DISTINCT offender_service, ', ') AS offender_service,
+    SELECT fault, victim, arm, service,
+           string_agg(DISTINCT offender_service, ', ') AS offender_service,
            (array_agg(verdict ORDER BY {fault_verdict_rank_sql("verdict")}))[1] AS verdict,
-           sum(trials) AS trials, max(slowdown) AS slowdown, sum(failed_requests) AS failed_requests,
-           max(longest_recovery_s) AS longest_recovery_s
+           sum(trials) AS trials, max(slowdown) AS slowdown,
+           sum(failed_requests) AS failed_requests, max(longest_recovery_s) AS longest_recovery_s
     FROM results.service_faults WHERE run_id = ANY (%s)
     GROUP BY fault, victim, arm, service ORDER BY fault, victim DESC, arm, service
 """

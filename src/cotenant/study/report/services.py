@@ -72,8 +72,8 @@ def print_results(judgement: Judgement, form: Format) -> None:
         print()
     if judgement.service_results:
         print_note(
-            "Load is the factor on each service's stated load. A latency is that of the worst copy, "
-            "trial and round, and a throughput that of one copy.",
+            "Load is the factor on each service's stated load. A latency is that of the worst "
+            "copy, trial and round, and a throughput that of one copy.",
             sys.stdout,
         )
     if any(row["barred_by"] for row in judgement.service_results):

@@ -83,7 +83,7 @@ def audit_points(arms: Sequence[Arm], study: StudyFacts) -> Audit:
     for peers in groups.values():
         runs = [run for arm in peers for run in arm.runs]
         methods = Counter(filter(None, (energy_method(p) for run in runs for p in run.points)))
-        for arm, run in ((arm, run) for arm in peers for run in arm.runs):
+        for service, run in ((each.service, run) for each in peers for run in each.runs):
             # A service alone has the whole device for its cache, which is part of the result too.
             alike = [
                 other
@@ -92,7 +92,7 @@ def audit_points(arms: Sequence[Arm], study: StudyFacts) -> Audit:
                 and (not searches_tenants or other.tenants == run.tenants)
             ]
             wants_hits = run.origin == "measured" and asks_for_cache_hits(
-                arm.service or run.settings
+                service or run.settings
             )
             caches = [size for r in alike for p in r.points if (size := p.get("kv_cache_tokens"))]
             setup_flags = list(_setup_flags(run, runs))

@@ -229,7 +229,7 @@ class MixScenario:
     def _rivals(self, order: Sequence[Arm]) -> dict[Arm, Place]:
         """Say how surely each configuration is behind the first.
 
-        The tests compare the scores at the leader's load, or at the highest below it that both have.
+        The tests compare scores at the leader's load, or at the highest below it that both have.
         The leader is picked after the fact, so the tests of all pairs are adjusted together.
         """
         pairings = {pair: self._pairing(*pair) for pair in combinations(order, 2)}
@@ -279,7 +279,8 @@ class MixScenario:
             return f"passing the same load as {leader.name}"
         if self._has_slo:
             used, best = (f"{100 / score:.0f}%" for score in scores)
-            return f"with its tightest service at {used} of its limit, against {best} for {leader.name}"
+            against = f"against {best} for {leader.name}"
+            return f"with its tightest service at {used} of its limit, {against}"
         worst, best = (number(1 / score) for score in scores)
         return f"with a service {worst} times as slow as alone, against {best} for {leader.name}"
 
@@ -409,13 +410,11 @@ class MixScenario:
         caveats = []
         for each in (each for each in self.results if each.arm.example.is_alone):
             if missed := [load for load in each.points if each.met(load) is False]:
-                caveats.append(
-                    Caveat(
-                        "misses_alone",
-                        f"{each.name} misses its SLO even alone on the device {at_factors(missed[:1])} "
-                        f"({each.why_missed(missed[0])}), so sharing is not the only cause there.",
-                    )
+                text = (
+                    f"{each.name} misses its SLO even alone {at_factors(missed[:1])} "
+                    f"({each.why_missed(missed[0])}), so no sharing mode is likely to meet it."
                 )
+                caveats.append(Caveat("misses_alone", text))
         lacking: dict[str, set[float]] = defaultdict(set)
         for each in (each for mix in self._mixes.values() for each in mix.services):
             for load in each.points:
@@ -439,7 +438,7 @@ class MixScenario:
 
 
 def _in_words(row: ServiceResultRow) -> str:
-    """Describe a row, as in "latency p99 120 ms against a limit of 200 ms, and 66 ms alone"."""
+    """Describe a row, as in "ITL p99 12 ms against a limit of 20 ms, and 6 ms alone"."""
     if row["metric"] == PROGRESS:
         if row["throughput"] is None:
             return "its progress is not known"
