@@ -91,9 +91,7 @@ def audit_points(arms: Sequence[Arm], study: StudyFacts) -> Audit:
                 if other.is_alone == run.is_alone
                 and (not searches_tenants or other.tenants == run.tenants)
             ]
-            wants_hits = run.origin == "measured" and asks_for_cache_hits(
-                service or run.settings
-            )
+            wants_hits = run.origin == "measured" and asks_for_cache_hits(service or run.settings)
             caches = [size for r in alike for p in r.points if (size := p.get("kv_cache_tokens"))]
             setup_flags = list(_setup_flags(run, runs))
             for point in run.points:
