@@ -17,11 +17,20 @@ from tests.support.builders import at, record_line
 from tests.support.stored_run import StoredAttempt
 
 
-def record_study(engine, catalogue, conf, log="", alter_plan=lambda plan: plan, other_cores=0.1):
+def record_study(
+    engine,
+    catalogue,
+    conf,
+    log="",
+    alter_plan=lambda plan: plan,
+    other_cores=0.1,
+    record_phase=None,
+):
     """Plan the study `conf`, store synthetic results for all its runs, and return its id.
 
     `alter_plan` may change each plan before it is saved. `other_cores` is the CPU use by
-    other work that the samples of a CPU run report.
+    other work that the samples of a CPU run report. `record_phase` may stand in for
+    `_record_phase`, which makes the requests of each level.
     """
     study_id, study = uuid4(), plan_study(catalogue, conf)
     slots = [
@@ -41,7 +50,9 @@ def record_study(engine, catalogue, conf, log="", alter_plan=lambda plan: plan, 
         _record_samples(attempt, files, plan, other_cores)
         attempt.prove("before")
         for level in plan.levels:
-            loads = _record_phase(attempt, files, plan, level.phase, 8 + slot.position % 3)
+            loads = (record_phase or _record_phase)(
+                attempt, files, plan, level.phase, 8 + slot.position % 3
+            )
             attempt.store.add_point(level, loads)
             attempt.store.telemetry.flag_other_work(plan.params.tenants, plan.usable_cores)
         if plan.on_gpu:

@@ -12,6 +12,7 @@ from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.schema import view_definitions
 from tests.support.documented_queries import MANUAL, dashboard_targets, manual_questions
 from tests.support.made_up_simulations import BURST, PLACE, simulated
+from tests.support.recorded_mix import record_mix
 from tests.support.stored_study import store_study
 
 COMMENTS = """
@@ -26,6 +27,7 @@ SHORT_TYPES = {"double precision": "float8", "timestamp with time zone": "timest
 @pytest.fixture(scope="module")
 def study_id(state):
     engine = engine_at(state.database_url(WAREHOUSE_ROLE))
+    record_mix(engine, modes=["cpu_quota"], rounds=1)
     store_study(engine, rounds=2)
     save_simulation(
         engine, simulated("placement_sweep", PLACE | {"cluster": "examples/cluster.json"})
@@ -75,6 +77,8 @@ def test_each_of_a_dozen_questions_has_an_answer_and_the_same_as_a_frame(study_i
 
 
 def test_every_query_of_the_dashboard_has_rows(study_id, rows):
-    for name, target in dashboard_targets(study_id).items():
+    [mix] = rows("SELECT DISTINCT study_id FROM results.service_results")
+    of_services = {k: v for k, v in dashboard_targets(mix["study_id"]).items() if "service" in k}
+    for name, target in (dashboard_targets(study_id) | of_services).items():
         assert (found := rows(target["rawSql"])), name
         assert target["format"] == "table" or list(found[0]) == ["time", "metric", "value"]

@@ -1,4 +1,4 @@
-"""Each service is judged by its own SLO and against itself alone, and other kinds by their metrics."""
+"""A service is judged by its own SLO and against itself alone, and each kind by its metrics."""
 
 from dataclasses import replace
 from uuid import uuid4

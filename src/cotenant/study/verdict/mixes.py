@@ -432,8 +432,8 @@ class MixScenario:
         for place, names in by_place.items():
             yield Caveat(
                 "no_baseline",
-                f"There is no usable result of {listed(names, 'or')} alone {place}, so what sharing "
-                f"costs {'it' if len(names) == 1 else 'them'} is not known.",
+                f"There is no usable result of {listed(names, 'or')} alone {place}, so what "
+                f"sharing costs {'it' if len(names) == 1 else 'them'} is not known.",
             )
 
 

@@ -33,8 +33,8 @@ views:
 
   estimates:
     grain: >-
-      One row per metric of an arm at one load, over its rounds. Key: study_id, scenario, arm, load,
-      figure, service. A service's rates are those of one copy.
+      One row per metric of an arm at one load, over its rounds. A service's rates are those of one
+      copy. Key: study_id, scenario, arm, load, figure, service.
     from: store.estimates t
     computed: &named_service
       service: NULLIF(t.service, '')
