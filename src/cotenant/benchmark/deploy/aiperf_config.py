@@ -22,7 +22,7 @@ _CPU_S_PER_REQUEST = 3e-3
 _CPU_S_PER_TOKEN = 50e-6
 # These are allowances, for reading an embedding and for making and uploading audio.
 _CPU_S_PER_INPUT = 100e-6
-_CPU_S_PER_AUDIO_S = 50e-6
+_CPU_S_PER_AUDIO_S = 200e-6
 # The fraction of a CPU that a worker should use at most. A busier worker reads its replies late.
 _WORKER_USE = 0.5
 # AIPerf's other processes together need as much as its workers.
