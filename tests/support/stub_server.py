@@ -1,7 +1,7 @@
 """A fake model server that fails or hangs on demand, which a real server cannot be made to do."""
 
-import email
 import json
+import re
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -69,13 +69,13 @@ def _parse_body(content_type, content):
     """Return a request's JSON, or the fields of its form, in which a file is bytes."""
     if not content_type.startswith("multipart/"):
         return json.loads(content)
-    form = email.message_from_bytes(f"Content-Type: {content_type}\r\n\r\n".encode() + content)
-    return {
-        part.get_param("name", header="Content-Disposition"): (
-            part.get_payload(decode=True) if part.get_filename() else part.get_payload()
-        )
-        for part in form.get_payload()
-    }
+    # The standard library's parser would take longer than the reply that a test asks for.
+    boundary, fields = content.partition(b"\r\n")[0], {}
+    for part in content.split(boundary)[1:-1]:
+        head, _, value = part.removesuffix(b"\r\n").partition(b"\r\n\r\n")
+        name = re.search(rb' name="(.*?)"', head)[1].decode()
+        fields[name] = value if b"filename=" in head else value.decode()
+    return fields
 
 
 def _whole_reply(path, body, dimensions):

@@ -43,6 +43,7 @@ _DEFAULT_NAME = Path(RECORDS_FILE).stem
 MAX_RECORDS_BYTES = 8 * 2**30
 MAX_LINE_BYTES = 16 * 2**20
 _OWN_OPEN_LOOP = re.compile(r"scheduled\d+")
+_OWN_COOL_DOWN = re.compile(r"scheduled\d+_cool_down")
 
 MAX_DEPTH = 5
 MAX_FOLDERS = 5000
@@ -133,7 +134,8 @@ def read_phases(
         and each.start_ns >= measured[0].start_ns
     ]
     loads = {}
-    for name in [*lost, *names] if only is None else [match_name("phase", only, [*names, *lost])]:
+    levels = [name for name in (*lost, *names) if not _OWN_COOL_DOWN.fullmatch(name)]
+    for name in levels if only is None else [match_name("phase", only, [*names, *lost])]:
         requests = records.take(slice(0)) if name in lost else records.in_phase(name)
         listed = manifest.phase(name)
         expected = _expected_records(listed, summary, len(measured) - len(requests))
