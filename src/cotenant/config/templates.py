@@ -449,7 +449,13 @@ def _require_parts(where: str, parts: object, allowed: tuple[str, ...]) -> None:
         if is_listed and not _is_list_with(part, needed):
             each = f", each with {' and '.join(needed)}" * bool(needed)
             raise ValueError(f"{where}.{key}: expected a list of mappings{each}")
+        if key in OWN_SECURITY_KEYS[:3] and not isinstance(part, int):
+            raise ValueError(f"{where}.{key}: expected a whole number")
         for container in part if key == "initContainers" else ():
+            if not all(isinstance(container.get(each, []), list) for each in ("command", "args")):
+                raise ValueError(f"{where}.{key}: `command` and `args` must be lists")
+            mounts = {"volumeMounts": container.get("volumeMounts", [])}
+            _require_parts(f"{where}.{key}", mounts, OWN_CONTAINER_KEYS)
             _require_parts(f"{where}.{key}", {"env": container.get("env", [])}, ("env",))
 
 

@@ -10,6 +10,7 @@ from pydantic.alias_generators import to_camel
 
 from cotenant.common.errors import InputError
 from cotenant.common.tables.table import InputFile
+from cotenant.config.templates import OWN_SECURITY_KEYS
 from cotenant.planning.stranded.files import items_in
 
 _SAVE_COMMAND = "kubectl get deployment NAME -o yaml, or helm template"
@@ -217,6 +218,10 @@ def _tidied(data: Any, key: str = "") -> Any:
         return [_tidied(item, key) for item in data if item is not None]
     if key in ("mode", "defaultMode") and re.fullmatch("0o?[0-7]+", str(data)):
         return int(str(data), 8)
+    if key in ("mode", "defaultMode", *OWN_SECURITY_KEYS) and re.fullmatch(
+        "[0-9]{1,10}", str(data)
+    ):
+        return int(data)
     if key in ("value", "command", "args") and isinstance(data, bool):
         return str(data).lower()
     # YAML also has dates and bytes, which JSON lacks.

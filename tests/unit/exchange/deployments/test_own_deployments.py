@@ -258,6 +258,7 @@ def test_what_cannot_be_told_is_refused(container, cause):
     ("keys", "cause"),
     [
         ({"pod": {"schedulerName": "volcano"}}, "not schedulerName"),
+        ({"pod": {"initContainers": [{"name": "a", "args": 5}]}}, "must be lists"),
         ({"container": {"resources": {}}}, "not resources"),
         ({"container": {"env": ["A=1"]}}, "list of mappings"),
         ({"container": {"env": [{"name": "CUDA_MPS_PIPE_DIRECTORY"}]}}, "the mode mps decides"),
