@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
@@ -333,6 +334,16 @@ def test_vllm_and_the_models_own_weights_are_fetched_on_first_use(machine, fetch
     assert fetched == [plan.workload.model, "vllm"]
     # Site files name this folder, and caches hold it, so its name must not change.
     assert plan.tenants[0].command[1:3] == ["serve", str(cache_dir() / "weights-2ca2f9e9fd")]
+
+
+def test_a_batch_job_gets_the_pytorch_of_vllms_environment(machine, fetched):
+    up()
+    plan = plan_run(Catalogue(), "exclusive", {"services": [{"model": "tiny-training"}]})
+    run_software.obtain_engine_and_models(plan)
+    assert fetched == ["job"]
+    [build] = [each for each in engines.engine_builds() if each.engine == "job"]
+    assert plan.tenants[0].command[0] == str(build.program)
+    assert re.search(r'exec \S+/vllm-\w+/bin/python3 "\$@"', build.script)
 
 
 @pytest.mark.parametrize("is_listed", [False, True])

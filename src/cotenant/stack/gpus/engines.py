@@ -20,7 +20,7 @@ from cotenant.stack.gpus.survey import Survey, capability, label
 from cotenant.stack.node.gpu_offer import POD_LIBRARIES
 from cotenant.stack.pod_software import install_pins
 
-LLAMACPP, VLLM = "llamacpp", "vllm"
+LLAMACPP, VLLM, JOB = "llamacpp", "vllm", "job"
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class EngineBuild:
 
 
 def engine_builds() -> list[EngineBuild]:
-    """Return the installable GPU builds of llama.cpp and vLLM, each engine's preferred one first.
+    """Return the installable GPU builds, with each engine's preferred one first.
 
     Each build's compute capabilities are those for which its libraries hold machine code. PTX does
     not count: the driver would compile it on a kernel's first use, during the first measurement.
@@ -73,6 +73,7 @@ def engine_builds() -> list[EngineBuild]:
         _vllm(((8, 0), (9, 0), (12, 0)), []),
         # Here vLLM may choose FlashInfer, which compiles or downloads its kernels as it starts.
         _vllm(((7, 5), (10, 0)), ["--attention-backend", "TRITON_ATTN"]),
+        _vllm(((7, 5), (8, 0), (9, 0), (10, 0), (12, 0)), [], JOB),
     ]
 
 
@@ -81,8 +82,8 @@ def choose_build(engine: str, gpu: Gpu, driver_release: int) -> EngineBuild:
     builds = [each for each in engine_builds() if each.engine == engine]
     if not builds:
         raise InputError(
-            f"The embedded node pulls no image, and can install only {LLAMACPP} and {VLLM}, "
-            f"not {engine}."
+            f"The embedded node pulls no image, and can install only {LLAMACPP}, {VLLM} and "
+            f"{JOB}, not {engine}."
         )
     fitting = [each for each in builds if each.has_code_for(gpu)]
     if not fitting:
@@ -147,10 +148,13 @@ exec {shlex.quote(str(server))} "$@"
     )
 
 
-def _vllm(capabilities: tuple[tuple[int, int], ...], flags: list[str]) -> EngineBuild:
+def _vllm(
+    capabilities: tuple[tuple[int, int], ...], flags: list[str], engine: str = VLLM
+) -> EngineBuild:
     """Describe how to install vLLM's official wheel, with the script that launches it.
 
-    The script sets vLLM's environment and adds `flags` to `vllm serve`.
+    The script sets vLLM's environment and adds `flags` to `vllm serve`. For the engine `job`, it
+    starts that environment's Python, which has PyTorch for CUDA.
     """
     # Triton and torch.compile build small extensions at run time, and the host may lack compilers.
     tools = "vllm-tools", [PYTHON_PACKAGE, "gcc=14.3.0", "gxx=14.3.0"]
@@ -171,11 +175,12 @@ def _vllm(capabilities: tuple[tuple[int, int], ...], flags: list[str]) -> Engine
         "GLOO_SOCKET_IFNAME": "lo",
     }
     exports = "".join(f"export {name}={shlex.quote(str(value))}\n" for name, value in env.items())
+    program, title = ("vllm", "vLLM") if engine == VLLM else ("python3", "PyTorch")
     script = f"""\
 #!/bin/sh
 {exports}export PATH={shlex.quote(f"{vllm_programs}:{programs}")}:"$PATH"
 [ "$1" = serve ] && set -- "$@" {shlex.join(flags)}
-exec {shlex.quote(str(vllm_programs / "vllm"))} "$@"
+exec {shlex.quote(str(vllm_programs / program))} "$@"
 """
 
     def install() -> None:
@@ -184,7 +189,7 @@ exec {shlex.quote(str(vllm_programs / "vllm"))} "$@"
         cached_folder(VLLM, recipe, what, lambda folder: install_pins(python, pins, folder))
 
     # The official wheel is built for CUDA 13.
-    return EngineBuild(VLLM, "vLLM for CUDA 13", 580, capabilities, script, install)
+    return EngineBuild(engine, f"{title} for CUDA 13", 580, capabilities, script, install)
 
 
 def obtain_engine_and_models(plan: "Any") -> None:

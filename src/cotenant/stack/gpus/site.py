@@ -14,7 +14,7 @@ from cotenant.config.devices import device_entry
 from cotenant.config.site import EMBEDDED_GPU_SITE, EMBEDDED_SITE, RuntimeOverride, Site
 from cotenant.config.templates import Engine
 from cotenant.stack.embedded_site import llamacpp_engines, remove_site, write_site
-from cotenant.stack.gpus.engines import LLAMACPP, VLLM, choose_build, why_no_engine
+from cotenant.stack.gpus.engines import JOB, LLAMACPP, VLLM, choose_build, why_no_engine
 from cotenant.stack.gpus.survey import Survey, label, survey_gpus
 from cotenant.stack.node import LocalNode
 from cotenant.stack.node.gpu_offer import POD_LIBRARIES, POD_PROGRAMS, RUNTIME_CLASS, GpuOffer
@@ -82,7 +82,7 @@ def gpu_site(survey: Survey, cpu_site: Site) -> Site:
 def _engines(survey: Survey, image: str | None) -> dict[str, RuntimeOverride]:
     """Return the image and launcher of each engine that has a build for these GPUs and driver."""
     runtimes: dict[str, RuntimeOverride] = {}
-    for engine, names in ((LLAMACPP, llamacpp_engines()), (VLLM, [VLLM])):
+    for engine, names in ((LLAMACPP, llamacpp_engines()), (VLLM, [VLLM]), (JOB, [JOB])):
         with contextlib.suppress(InputError):  # `doctor`, and a run that asks for it, say why.
             build = choose_build(engine, survey.gpus[0], survey.driver_release)
             runtime = RuntimeOverride(
