@@ -31,27 +31,18 @@ requires:
 args:
   - -c
   # The server has no flag for a model's name: it loads whichever a request names. This gives every
-  # request the one model, and compiles librosa's functions before the first. The load's audio is
-  # noise, for which Whisper writes anything from 1 to 448 tokens. So every transcript gets the same
-  # length, of 4 tokens a second, which is about that of quick speech.
+  # request the one model, and compiles librosa's functions before the first.
   - |
     import sys
     import librosa.core.audio
     from transformers.cli.serve import Serve
     from transformers.cli.serving.model_manager import ModelManager
-    model, revision, port, tokens = sys.argv[1:]
-    load = ModelManager._load_model
-    def load_with_fixed_length(*args, **kwargs):
-        loaded = load(*args, **kwargs)
-        loaded.generation_config.update(min_new_tokens=int(tokens), max_new_tokens=int(tokens))
-        return loaded
-    ModelManager._load_model = load_with_fixed_length
+    model, revision, port = sys.argv[1:]
     ModelManager.process_model_name = staticmethod(lambda name: f"{model}@{revision}")
     Serve(model, device="cpu", dtype="float32", host="0.0.0.0", port=int(port))
   - "{{ model }}"
   - "{{ revision or 'main' }}"
   - "{{ port }}"
-  - "{{ (4 * params.audio_s) | round(0, 'ceil') | int }}"
 
 env:
   OMP_NUM_THREADS: "{{ grant.threads }}"

@@ -15,13 +15,13 @@ from cotenant.benchmark.deploy.readiness import sample_request
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.benchmark.plan.model_copies import ModelCopy
 from cotenant.common.errors import CotenantError, InputError
+from cotenant.common.paths import bundled_dir
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.hub.folder import folder_digest
 from cotenant.stack.embedded_site import write_embedded_site
 from cotenant.stack.model_files import download, obtain_model
 from cotenant.stack.pod_software import obtain_pod_software
-from cotenant.stack.processes import Daemon, free_port, run_checked
-from cotenant.stack.pytorch import TRANSFORMERS
+from cotenant.stack.processes import Daemon, free_port
 from cotenant.stack.run_software import obtain_engine_and_models
 
 pytestmark = pytest.mark.long
@@ -128,18 +128,12 @@ def test_the_reranker_puts_the_answer_first(serving):
     assert scores == pytest.approx(dict(enumerate(EXPECTED_SCORES)), abs=0.05)
 
 
-def test_whisper_answers_under_the_workloads_name_with_four_tokens_a_second(serving):
-    with serving(WHISPER, audio_s=10) as (http, plan):
-        path, body, kind = sample_request(plan)
-        reply = http.post(path, content=body, headers={"Content-Type": kind})
-    assert WHISPER.encode() in body
-    count = (
-        "import sys, tokenizers; _, file, text = sys.argv; "
-        "print(len(tokenizers.Tokenizer.from_file(file).encode(text, add_special_tokens=False)))"
-    )
-    vocabulary = f"{plan.files.tokenizer}/tokenizer.json"
-    tokens = run_checked([TRANSFORMERS.python, "-c", count, vocabulary, reply.json()["text"]])
-    assert int(tokens) == pytest.approx(40, abs=4)
+def test_whisper_transcribes_speech_under_the_workloads_name(serving):
+    speech = (bundled_dir() / "include/speech/reading.opus").read_bytes()
+    with serving(WHISPER) as (http, _):
+        form = {"data": {"model": WHISPER}, "files": {"file": ("reading.opus", speech)}}
+        reply = http.post("/v1/audio/transcriptions", **form)
+    assert "passengers stayed inside" in reply.json()["text"]
 
 
 def converted(folder, **config):
