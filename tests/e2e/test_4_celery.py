@@ -68,7 +68,8 @@ class UserClient:
 def test_two_celery_workers_share_a_run_with_the_compose_files_settings(stack, project, compose):
     smoke = project.call("deploy/smoke.sh", path=compose.docker_stand_in()).stdout.splitlines()
     assert (
-        "bench_cpu_exclusive bench_cpu_shared burst_sweep compare_modes janitor node_probe "
+        "bench_cpu_exclusive bench_cpu_shared burst_sweep compare_modes janitor measure_endpoints "
+        "node_probe "
         "placement_sweep power_model"
     ) in smoke
     assert "ok: both workers answer" in smoke
