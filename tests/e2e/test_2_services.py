@@ -83,15 +83,15 @@ def test_one_command_compares_two_modes_for_the_example_against_each_service_alo
     params = [f"services={EXAMPLE}", "modes=[cpu_shared, cpu_quota]", "faults=compute_hog"]
     params += ["victims=server"]
     options = [word for each in params for word in ("--set", each)]
-    stack.command("run", "compare_modes", *options, "--wait")
-    [study] = stack.rows("SELECT * FROM results.studies ORDER BY started_at DESC LIMIT 1")
-    report = json.loads(stack.command("report", study["study_id"], "--format", "json").stdout)
-    rows = [row for row in report["services"] if row["arm"] in ("cpu_shared", "cpu_quota")]
-    assert {(row["arm"], row["service"]) for row in rows} == {
-        (mode, service)
+    printed = stack.command("run", "compare_modes", *options, "--wait", "--format", "json").stdout
+    rows = [row for row in json.loads(printed) if row["arm"] in ("cpu_shared", "cpu_quota")]
+    assert {(row["arm"], row["service"], row["baseline"]) for row in rows} == {
+        (mode, service, f"alone_{service}")
         for mode in ("cpu_shared", "cpu_quota")
         for service in ("chat", "search", "ranker")
     }
     for row in rows:
         assert row["met"] == (row["latency_ms"] <= row["limit_ms"])
-        assert row["ratio"] == pytest.approx(row["latency_ms"] / row["alone_latency_ms"])
+        assert row["slowdown"] == pytest.approx(row["latency_ms"] / row["alone_latency_ms"])
+    query = "SELECT DISTINCT arm, service FROM results.service_faults WHERE study_id = %s"
+    assert len(stack.rows(query, rows[0]["study_id"])) == 6

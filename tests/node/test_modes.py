@@ -52,14 +52,19 @@ def catalogue(harness, tmp_path):
         "prefix_caching": False,
         "args": ["-c", BUSY],
     }
-    for name, template in {"sites/here": site, "engines/busy": engine}.items():
+    # The engine loads no weights, so a tenth of the memory holds it.
+    light = {"model": "/none", "kind": "chat", "weights_mib": 1, "kv_bytes_per_token": 1}
+    light["context_tokens"] = 4096
+    templates = {"sites/here": site, "engines/busy": engine, "workloads/light": light}
+    for name, template in templates.items():
         (tmp_path / name).parent.mkdir()
         (tmp_path / f"{name}.yaml").write_text(json.dumps(template))
     return Catalogue([bundled_dir() / "include/templates", tmp_path])
 
 
 def plan_of(catalogue, mode, **params):
-    return plan_run(catalogue, mode, {"site": "here", "engine": "busy", "tenants": 2, **params})
+    usual = {"site": "here", "engine": "busy", "model": "light", "tenants": 2}
+    return plan_run(catalogue, mode, usual | params)
 
 
 @contextmanager

@@ -44,7 +44,8 @@ def test_a_grid_that_changes_the_requests_changes_the_runs_alone_too():
 
 def test_a_grid_of_shares_needs_no_further_runs_alone():
     shares = [[0.5, 0.25, 0.25], [0.2, 0.4, 0.4]]
-    plans = study(modes=["cpu_quota"], grid={"share": shares}).plans
+    services = [CHAT | {"share": None}, SEARCH]
+    plans = study(modes=["cpu_quota"], services=services, grid={"share": shares}).plans
     assert [each.mode.single_tenant for each in plans.values()] == [True, True, False, False]
 
 
