@@ -11,12 +11,13 @@ from cotenant.cli.stack import say_addresses
 from cotenant.common.errors import CotenantError, InputError
 from cotenant.common.paths import command_name
 from cotenant.common.text import printable
-from cotenant.common.validation import match_keys
+from cotenant.common.validation import canonical, match_keys
 from cotenant.config.catalogue import Catalogue
-from cotenant.config.identity import STUDY_DAG_ID
+from cotenant.config.identity import ENDPOINTS_DAG_ID, STUDY_DAG_ID
 from cotenant.config.params import RunParams, StudyParams
 from cotenant.config.site import EMBEDDED_SITE, Site
 from cotenant.config.templates import Mode
+from cotenant.endpoints.params import ANY_MODEL
 from cotenant.reporting.formats import Format, print_rows
 from cotenant.reports import find_result
 from cotenant.stack import dag_runs, lifecycle
@@ -26,6 +27,7 @@ from cotenant.stack.gpus.site import gpu_demo_params
 from cotenant.stack.preview import preview
 from cotenant.stack.progress import say, say_each
 from cotenant.stack.state import ANALYST_ROLE
+from cotenant.stack.stopping_commands import stop_measurement
 from cotenant.warehouse.reading import connect
 
 # The demo has one load level, since a shorter point would hold too few requests on a slow machine.
@@ -53,6 +55,8 @@ def demo(
     if cpu:
         say("The demo runs on the CPU, as --cpu asks.")
     params = (None if cpu else gpu_demo_params(given)) or _cpu_demo_params()
+    if given.get("services"):  # Each has a load of its own.
+        params = {key: value for key, value in params.items() if key != "concurrency"}
     try:
         _trigger(STUDY_DAG_ID, params | given, wait=True, dry_run=False, form=form)
     finally:
@@ -65,8 +69,8 @@ def run(
         str,
         typer.Argument(
             metavar="DAG",
-            help="compare_modes, bench_<mode>, power_model, node_probe, placement_sweep, "
-            "burst_sweep or janitor.",
+            help="compare_modes, bench_<mode>, measure_endpoints, power_model, node_probe, "
+            "placement_sweep, burst_sweep or janitor.",
         ),
     ],
     conf: ConfOption = None,
@@ -84,7 +88,8 @@ def run(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Trigger a DAG through Airflow's REST API."""
-    given = read_run_params(conf, assignments)
+    default_model = ANY_MODEL if canonical(dag) == ENDPOINTS_DAG_ID else None
+    given = read_run_params(conf, assignments, default_model)
     if wait and dry_run:
         warn("--wait has no effect with --dry-run")
     _trigger(dag, given, wait=wait, dry_run=dry_run, form=form)
@@ -102,6 +107,9 @@ def stop(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Stop a study, a run, a power run, probes or a sweep, and wait for its teardown."""
+    if outcome := stop_measurement(subject):
+        _print_outcomes([outcome], form)
+        return
     state = require_airflow()
     api = AirflowApi(state)
     active = dag_runs.active_runs(state, api)
@@ -120,17 +128,21 @@ def stop(
         raise InputError(
             f"nothing with the id {subject.strip()!r:.80} is queued or running{others}"
         )
-    if form is not Format.TABLE:
-        print_rows(dag_runs.Outcome._fields, found, form)
-    else:
-        for each in found:
-            print(printable(f"{each.id.hex[:8]}: {each.status}. {each.failure or ''}".rstrip()))
+    _print_outcomes(found, form)
     if run and found[0].status == "stopped":
         if found[0].failure != dag_runs.NOTHING_STORED:
             say(f"Its results: {command_name()} report {run.short_id}")
         say(f"To resume it, clear its DAG run at {run.page}")
     for other in dag_runs.top_level_runs(dag_runs.active_runs(state, api)):
         say(f"Still running: {other}. To stop it too: {command_name()} stop {other.short_id}")
+
+
+def _print_outcomes(found: list[dag_runs.Outcome], form: Format) -> None:
+    if form is not Format.TABLE:
+        print_rows(dag_runs.Outcome._fields, found, form)
+    else:
+        for each in found:
+            print(printable(f"{each.id.hex[:8]}: {each.status}. {each.failure or ''}".rstrip()))
 
 
 def _trigger(dag: str, given: dict[str, Any], *, wait: bool, dry_run: bool, form: Format) -> None:

@@ -79,15 +79,25 @@ def _as_dataset(value: object) -> object:
 DatasetParam = Annotated[Dataset | None, BeforeValidator(_as_dataset)]
 
 
+def stored_datasets(
+    settings: Mapping[str, Any],
+) -> list[tuple[Mapping[str, Any], Mapping[str, Any]]]:
+    """Return each dataset in a run's stored settings, after the settings of its service."""
+    listed = settings.get("services")
+    return [
+        (each, each["dataset"])
+        for each in (listed if isinstance(listed, list) and listed else [settings])
+        if isinstance(each, dict) and isinstance(each.get("dataset"), dict)
+    ]
+
+
 def asks_for_cache_hits(settings: Mapping[str, Any]) -> bool:
     """Tell whether prefix cache hits are part of what a run with these stored settings measures.
 
     They are if a service has real prompts or a shared prefix, and has not turned the cache off.
     """
     return any(
-        isinstance(dataset := each.get("dataset"), dict)
-        and bool(dataset.get("file") or dataset.get("prefix_tokens"))
-        and each.get("prefix_caching") is not False
-        for each in [settings, *settings.get("services", ())]
-        if isinstance(each, Mapping)
+        (dataset.get("file") or dataset.get("prefix_tokens"))
+        and service.get("prefix_caching") is not False
+        for service, dataset in stored_datasets(settings)
     )

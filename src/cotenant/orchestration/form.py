@@ -126,6 +126,13 @@ def bench_form(catalogue: Catalogue, mode: Mode, *in_use: Mode) -> ParamsDict:
     return as_params(options | fields | options, layout)
 
 
+def bench_fields(
+    catalogue: Catalogue,
+) -> tuple[dict[str, dict[str, Any]], Mapping[str, Iterable[str]]]:
+    """Return the fields of a run on any device with their sections, for a form that takes some."""
+    return _run_fields(catalogue, None), _SECTIONS
+
+
 def study_form(catalogue: Catalogue) -> ParamsDict:
     """Return the form of `compare_modes`: a study's own fields, and then a run's."""
     modes = chosen_modes(catalogue)

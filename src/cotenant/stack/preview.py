@@ -19,6 +19,7 @@ from cotenant.common.files import write_whole
 from cotenant.common.tables.table import InputFile
 from cotenant.common.validation import canonical, match_keys, match_name
 from cotenant.config.identity import (
+    ENDPOINTS_DAG_ID,
     JANITOR_DAG_ID,
     POWER_DAG_ID,
     STUDY_DAG_ID,
@@ -28,6 +29,7 @@ from cotenant.config.identity import (
 from cotenant.config.job_plans import JOB_KINDS, JobPlan
 from cotenant.config.prompt_files import datasets_of
 from cotenant.config.site import Site
+from cotenant.endpoints.params import site_request
 from cotenant.planning.behaviour import Behaviour, describe_behaviour
 from cotenant.planning.params import SweepRequest, find_input, home_input_folder, input_folders
 from cotenant.planning.simulations import Sources, plan_sweep
@@ -39,7 +41,7 @@ from cotenant.power.store.recordings import earlier_power_run
 from cotenant.probes.plan import plan_probes
 from cotenant.stack.clusters import cluster_of
 from cotenant.stack.connections import catalogue_with_connections
-from cotenant.stack.gpus.engines import obtain_engine_and_models
+from cotenant.stack.run_software import obtain_engine_and_models
 from cotenant.stack.services import analyst_url
 from cotenant.study.plan.build import (
     StudyPlan,
@@ -100,6 +102,11 @@ def preview(dag: str, given: Mapping[str, Any]) -> Preview:
         return _preview_job(canonical(dag), given)
     catalogue = catalogue_with_connections()
     dag_id = match_name("DAG", dag, dag_ids(catalogue))
+    if dag_id == ENDPOINTS_DAG_ID:
+        request = site_request(catalogue, given)
+        rows = [[at, each.url, each.conn_id] for at, each in enumerate(request.endpoints, start=1)]
+        note = "The servers are tried only by the run, from Airflow's worker."
+        return Preview(dag_id, lambda: given, ["tenant", "url", "conn_id"], rows, (), [note])
     if dag_id == JANITOR_DAG_ID:
         return _preview_runs(dag_id, match_keys("param", given, []), [], [], {})
     if dag_id == STUDY_DAG_ID:

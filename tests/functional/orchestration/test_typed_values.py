@@ -90,3 +90,19 @@ def test_an_untouched_form_lets_a_grid_sweep_any_param_and_a_search_choose_the_t
     assert plan_study(Catalogue(), submitted(dag, site="example", **search)).searches
     with pytest.raises(InputError, match="leave `tenants` out"):
         plan_study(Catalogue(), submitted(dag, site="example", tenants=2, **search))
+
+
+def test_services_and_datasets_pass_the_form_as_typed_and_as_stored(dags, own_templates):
+    own_templates("services/mix.yaml", "- {model: smollm2-135m, rate: 1}")
+    dag, typed = dags["bench_cpu_shared"], {"site": "example", "dataset": '{"input_stddev": 3}'}
+
+    def planned(**given):
+        return plan_run(Catalogue(), "cpu_shared", submitted(dag, **given))
+
+    made = planned(services="mix", prefix_caching="false", **typed)
+    listed = '[{"model": "smollm2-135m", "rate": 1}]'
+    assert planned(services=listed, prefix_caching=False, **typed) == made
+    dumped = [each.model_dump(mode="json") for each in made.params.services]
+    for conf in (made.settings, made.settings | {"services": dumped}):
+        assert planned(**conf).settings == made.settings
+    assert submitted(dag, model="org/any-model")["model"] == "org/any-model"

@@ -15,6 +15,8 @@ from cotenant.common.paths import bundled_dir
 from cotenant.common.tables.table import InputFile
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.probe_templates import Probe
+from cotenant.config.prompt_files import DatasetFile, read_requests
+from cotenant.config.service_files import read_services
 from cotenant.config.site import Site
 from cotenant.config.templates import Engine, Mode, Suite, Workload
 from cotenant.config.traces import length_s, parse_trace
@@ -124,6 +126,14 @@ PARSERS = {
     "jobs": (shipped("examples/jobs.csv", 5), as_file(read_jobs)),
     "philly": (as_json([PHILLY_JOB] * 2), as_file(read_jobs)),
     "demand": (shipped("examples/demand.csv"), as_file(lambda file: read_demands(file, {}))),
+    "services": (
+        shipped("examples/services.yaml"),
+        lambda content: [each.stated for each in read_services("file.yaml", content)[0]],
+    ),
+    "prompts": (
+        as_json({"turns": [{"text": "Hi", "output_length": 5}, {"role": "gpt", "texts": ["Ho"]}]}),
+        lambda content: len(read_requests(DatasetFile("file", content), 16)),
+    ),
     "summary": (
         shipped("published/sizing/nvidia-rtx-pro-6000.csv"),
         as_file(lambda file: read_summary(file, DEMANDS, None)),

@@ -220,3 +220,16 @@ def test_a_mode_keeps_its_dag_and_its_tasks_until_the_study_has_succeeded(
     assert build_compare_dag().task_ids
     freezing.release_frozen(context)
     assert "daemon" not in modes_in_use()
+
+
+def test_a_study_freezes_its_prompts_and_keeps_them_out_of_its_plans(
+    write_template, engine, tmp_path
+):
+    (tmp_path / "own/datasets").mkdir()
+    (tmp_path / "own/datasets/chats.jsonl").write_text(text := '{"text": "zebra-7731"}')
+    services = [{"model": "mine", "dataset": "chats"}]
+    given = {"site": "lab", "modes": "cpu_quota", "services": services}
+    context = context_of("compare_modes")
+    study = freezing.frozen_study(context, lambda found: plan_study(found, given))
+    assert files_of(engine, context).read("datasets/chats.jsonl") == text.encode()
+    assert "zebra" not in study.model_dump_json()

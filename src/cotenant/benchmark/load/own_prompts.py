@@ -63,6 +63,7 @@ def file_dataset(
     )
     is_cached = any(each.serving and each.serving.prefix_caching for each in plan.tenants)
     passes = _in_passes(within(whole, dataset.max_tokens), random.Random(seed), is_cached)
+    lines: Iterator[Config]
     if is_chat:
         # A closed loop has up to twice its concurrency in hand, and sends those in order.
         ordered = _interleaved(passes, 2 * max(most_concurrency(params)) - 1, random.Random(seed))

@@ -111,8 +111,9 @@ def _with_models(
         name = "load_factors" if given.get("load_factors") else "arrival"
         raise InputError(f"{name}: it needs the param `services`")
     load = _resolve_load(catalogue, suite, given, single_tenant)
-    named = catalogue.workload(given.get("model", suite.model or _MODELS[device_kind]), site)
-    workloads = [catalogue.workload(name, site) for name in load.models] or [named]
+    # Beside `models` this is only checked for its spelling, since the site may not allow it.
+    named = catalogue.model_name(given.get("model", suite.model or _MODELS[device_kind]))
+    workloads = [catalogue.workload(name, site) for name in load.models or [named]]
     workload, kinds = workloads[0], sorted({each.kind for each in workloads})
     if len(kinds) > 1 or kinds == ["batch"]:
         raise InputError(

@@ -17,7 +17,7 @@ from sqlalchemy import Table
 from cotenant.common.errors import InputError
 from cotenant.common.input_files import read_limited
 from cotenant.common.paths import bundled_dir
-from cotenant.config.datasets import DATASETS_FOLDER
+from cotenant.config.datasets import DATASETS_FOLDER, stored_datasets
 from cotenant.config.identity import STUDY_DAG_ID, bench_dag_id
 from cotenant.config.params import is_param
 from cotenant.exchange.bundle.table_files import GROUPED_BY, LargeTable, TableData
@@ -267,10 +267,10 @@ def bundled_templates(contents: Contents, shipped_too: bool = False) -> Iterator
 def dataset_hashes(contents: Contents) -> dict[str, str]:
     """Return the SHA-256 of each file of prompts that the runs used, by its path in a bundle."""
     return {
-        path: sha256
-        for attempt in contents.rows("attempts")
-        for path, sha256 in (attempt["fingerprints"] or {}).items()
-        if path.startswith(f"templates/{DATASETS_FOLDER}")
+        f"templates/{DATASETS_FOLDER}{dataset['file']}": dataset["sha256"]
+        for run in contents.rows("runs", origin="measured")
+        for _, dataset in stored_datasets(run["settings"])
+        if {"file", "sha256"} <= dataset.keys()
     }
 
 
@@ -278,6 +278,6 @@ def _templates(plan: Mapping[str, Any]) -> Iterator[tuple[str, Row]]:
     if "mode" not in plan:  # The servers were already running.
         return
     for kind in ("mode", "engine", "workload", "suite"):
-        yield f"templates/{kind}s/{plan[kind]['name']}.yaml", plan[kind]
-    for workload in plan.get("workloads", []):
-        yield f"templates/workloads/{workload['name']}.yaml", workload
+        for each in (plan[kind], *plan.get(f"{kind}s", ())):
+            if "/" not in each["name"]:  # A hub id or a folder has no template file.
+                yield f"templates/{kind}s/{each['name']}.yaml", each
