@@ -57,7 +57,7 @@ def _wav_file(start_part: float, length_s: float) -> bytes:
     cut = np.concatenate([cut, np.resize(samples[: length - len(cut)], length - len(cut))])
     with wave.open(file := io.BytesIO(), "wb") as sound:
         sound.setparams((1, 2, rate_hz, length, "NONE", ""))
-        sound.writeframes(cut)
+        sound.writeframes(cut.data)
     return file.getvalue()
 
 
