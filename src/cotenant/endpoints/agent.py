@@ -38,12 +38,11 @@ class LocalAgent(Agent):
         prefix: str,
         require_alive: Callable[[], None],
         tenants: Mapping[str, TenantAccess],
-        fresh_prompts: bool,
     ) -> None:
         super().__init__(
             _NAME, lambda: socket.create_connection(("127.0.0.1", port)), require_alive
         )
-        self._prefix, self._tenants, self._fresh_prompts = prefix, tenants, fresh_prompts
+        self._prefix, self._tenants = prefix, tenants
         self._filter = KeyFilter(each.key for each in tenants.values())
 
     def call(self, action: str, **message: Any) -> Any:
@@ -62,12 +61,10 @@ class LocalAgent(Agent):
         The configuration is stored, so it only names the variable that holds the key.
         """
         access, benchmark = self._tenants[tenant], config["benchmark"]
-        benchmark["tokenizer"] = {"name": str(access.tokenizer_folder)}
+        if "tokenizer" in benchmark:  # A transcription has none.
+            benchmark["tokenizer"] = {"name": str(access.tokenizer_folder)}
         if access.key:
             benchmark["endpoint"]["headers"] = {"Authorization": f"Bearer ${{{_variable(tenant)}}}"}
-        if self._fresh_prompts:
-            # The server outlives the run, and may still have an earlier run's prompts in its cache.
-            config["random_seed"] = secrets.randbelow(2**31)
 
     def _post(self, action: str, message: Mapping[str, object]) -> bytes:
         try:
@@ -78,9 +75,7 @@ class LocalAgent(Agent):
 
 
 @contextmanager
-def local_agent(
-    python: Path, tenants: Mapping[str, TenantAccess], fresh_prompts: bool
-) -> Iterator[LocalAgent]:
+def local_agent(python: Path, tenants: Mapping[str, TenantAccess]) -> Iterator[LocalAgent]:
     """Run the load agent with AIPerf's `python`. No process or file of it outlives the block."""
     is_short = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_FOLDER
     with tempfile.TemporaryDirectory(
@@ -109,7 +104,7 @@ def local_agent(
         try:
             assert process.stdin
             process.stdin.write(f"{prefix}\n".encode())
-            with closing(LocalAgent(port, prefix, require_alive, tenants, fresh_prompts)) as agent:
+            with closing(LocalAgent(port, prefix, require_alive, tenants)) as agent:
                 yield agent
         finally:
             # This closes its standard input, at which it ends.

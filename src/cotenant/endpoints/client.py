@@ -91,10 +91,11 @@ class ServerClient:
                     content += chunk
                     if len(content) > _MAX_REPLY_BYTES:
                         raise OSError(f"its reply is longer than {_MAX_REPLY_BYTES} bytes")
-        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+        except httpx.ConnectError as error:
             raise ConnectionRefusedError(str(error)) from None
-        except httpx.TimeoutException:
-            raise TimeoutError(f"no answer within {self.timeout} s") from None
+        except httpx.TimeoutException as error:
+            limit_s = _CONNECT_LIMIT_S if isinstance(error, httpx.ConnectTimeout) else self.timeout
+            raise TimeoutError(f"no answer within {limit_s} s") from None
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise OSError(self._filter.from_text(str(error).encode()).decode()) from None
         if reply.status_code == HTTPStatus.OK:

@@ -4,6 +4,7 @@ The load is planned by the code of a benchmark run, which needs a site, a mode, 
 workloads. They are placeholders here, and none of them is stored.
 """
 
+import secrets
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
@@ -60,6 +61,8 @@ class ExternalPlan(RunPlan):
     measuring: MeasureParams
     # The site that lists the servers, for a run of the DAG.
     site_name: str | None = None
+    # A seed that was drawn is no setting, so that runs which differ only in it are repeats.
+    is_seed_drawn: bool = False
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
@@ -97,7 +100,8 @@ class ExternalPlan(RunPlan):
         for service in params.get("services", []):
             for name in DEPLOYMENT_FIELDS:
                 service.pop(name, None)
-        kept = {name: value for name, value in params.items() if name not in DEPLOYMENT_PARAMS}
+        left_out = DEPLOYMENT_PARAMS | ({"seed"} if self.is_seed_drawn else set())
+        kept = {name: value for name, value in params.items() if name not in left_out}
         return kept | {"endpoints": [server.url for server in self.servers]}
 
     @property
@@ -120,6 +124,8 @@ def plan_measurement(
     """Return the plan for loading these servers together, or raise `InputError`."""
     suite, count = measuring_suite(catalogue, request), len(servers)
     given, models = dict(request.given), [server.model for server in servers]
+    # A server outlives a run, and may still have the prompts of an earlier seed in its cache.
+    given.setdefault("seed", secrets.randbelow(2**30))
     services = stated_services(catalogue, request)
     if not services and len({server.kind for server in servers}) > 1:
         for name in (name for name in ("concurrency", "rates", "trace") if given.get(name)):
@@ -144,6 +150,7 @@ def plan_measurement(
         "servers": [server.model_dump() for server in servers],
         "measuring": request.options.model_dump(),
         "site_name": request.site and request.site.name,
+        "is_seed_drawn": "seed" not in request.given,
     }
     return ExternalPlan.from_stored(plan.model_dump(mode="json", exclude=_NOT_STORED) | own)
 
@@ -170,7 +177,8 @@ class _Placeholders(Catalogue):
 
     def __init__(self, catalogue: Catalogue, suite: Suite, servers: Sequence[Server]) -> None:
         vars(self).update(vars(catalogue))
-        self._own = {type(each): each for each in (suite, _mode(), _engine(), _site())}
+        own: list[Template] = [suite, _mode(), _engine(), _site()]
+        self._own = {type(each): each for each in own}
         self._served = {server.model: _workload(server) for server in servers}
 
     def get(self, kind: type[T], name: object) -> T:

@@ -14,7 +14,7 @@ from cotenant.benchmark.deploy.readiness import request_to, why_unanswered
 from cotenant.benchmark.load.levels import LevelMeter, PendingLevels
 from cotenant.benchmark.store.measurements import Measurements
 from cotenant.benchmark.store.runs import RunRow
-from cotenant.common.errors import describe_failure
+from cotenant.common.errors import CotenantError, describe_failure
 from cotenant.config.prompt_files import datasets_of
 from cotenant.endpoints.agent import TenantAccess, local_agent
 from cotenant.endpoints.client import ServerClient
@@ -24,6 +24,8 @@ from cotenant.jobs.interruptions import Ending
 from cotenant.kube.agents import program_files
 from cotenant.study.store.judging import judge
 from cotenant.warehouse.artifacts import Artifacts, StorePath
+
+_ALIVE_LIMIT_S = 2
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,26 +38,26 @@ class Measurement:
     # The content of the trace and of the files of prompts, by name.
     inputs: Mapping[str, bytes]
     aiperf_python: Path
-    # Whether the prompts differ from those of every earlier run, as they do unless `seed` is given.
-    fresh_prompts: bool
 
     def run(
         self,
         warehouse: Engine,
         store: StorePath,
         run_id: UUID,
-        dag_run: tuple[str, str] | tuple[None, None] = (None, None),
+        dag_id: str | None = None,
+        dag_run_id: str | None = None,
     ) -> None:
         """Open an attempt, and store a point for each level that has no valid one yet.
 
-        `dag_run` has the DAG's id and its run's. The caller must end the run with `close_run`.
+        A command has no DAG run. The caller must end the run with `close_run`.
         """
         plan, row = self.plan, RunRow(warehouse, run_id)
         programs = {
             f"collectors/{file.name}": hashlib.sha256(file.read_bytes()).hexdigest()
             for file in program_files("load")
         }
-        number = row.open_attempt(plan, *dag_run, plan.fingerprints | programs, plan.describe())
+        fingerprints = plan.fingerprints | programs
+        number = row.open_attempt(plan, dag_id, dag_run_id, fingerprints, plan.describe())
         try:
             artifacts = Artifacts(warehouse, store, run_id, number)
             artifacts.add("plan", "plan.json", json.dumps(plan.stored, indent=2).encode())
@@ -66,7 +68,7 @@ class Measurement:
                 FrozenFiles(warehouse, run_id).write({name: self.inputs[name] for name in prompts})
             if not (pending := PendingLevels(warehouse, plan, run_id, number)).levels:
                 return
-            with local_agent(self.aiperf_python, self.access, self.fresh_prompts) as agent:
+            with local_agent(self.aiperf_python, self.access) as agent:
                 row.add_versions(number, agent.call("describe") | {"cotenant": version("cotenant")})
                 measurements = Measurements(warehouse, plan, run_id, number)
                 LevelMeter(agent, plan, measurements, _Servers(self, artifacts)).measure(pending)
@@ -97,8 +99,6 @@ class _Servers:
         """Return no page, since a running server's counters also count other clients' requests."""
 
     def why_not_serving(self, tenant: str) -> str | None:
-        key, timeout_s = self._measurement.access[tenant].key, self._plan.suite.request_timeout_s
-        client = ServerClient(self.url(tenant), key, timeout_s)
         plan = self._plan.for_tenant(tenant)
         params, workload = plan.params, plan.workload
         request = request_to(
@@ -108,7 +108,7 @@ class _Servers:
             inputs=params.inputs or 1,
             ignores_eos=plan.suite.force_output_length,
         )
-        return why_unanswered(client, workload.kind, request)
+        return why_unanswered(self._client(tenant), workload.kind, request)
 
     def read_input(self, name: str) -> bytes:
         return self._measurement.inputs[name]
@@ -126,4 +126,14 @@ class _Servers:
         """Do nothing, since a file that cannot be stored has raised its error already."""
 
     def after_level(self) -> None:
-        """Do nothing, since a server that has died shows in the next point's errors."""
+        """Raise an error if a server is gone. One that is slow to answer may only be overloaded."""
+        for tenant, url in self._urls.items():
+            try:
+                self._client(tenant, _ALIVE_LIMIT_S).exchange("/v1/models", None)
+            except OSError as error:
+                if isinstance(error, ConnectionRefusedError):
+                    raise CotenantError(f"{url} can no longer be reached: {error}") from None
+
+    def _client(self, tenant: str, timeout_s: float | None = None) -> ServerClient:
+        key = self._measurement.access[tenant].key
+        return ServerClient(self.url(tenant), key, timeout_s or self._plan.suite.request_timeout_s)

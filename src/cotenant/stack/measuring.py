@@ -37,7 +37,7 @@ def prepare_measurement(
     inputs = dataset_files(catalogue, plan.params)
     if plan.trace:
         inputs[plan.trace.file_name] = catalogue.trace(plan.trace.name).content
-    return Measurement(plan, access, inputs, _python(), fresh_prompts="seed" not in request.given)
+    return Measurement(plan, access, inputs, _python())
 
 
 def _python() -> Path:

@@ -71,6 +71,18 @@ def test_services_are_the_servers_in_order_and_need_no_model():
     assert [plan.service_at(at).model for at in range(3)] == ["tiny", "tiny", "vectors"]
 
 
+def test_repeats_have_new_prompts_and_equal_settings_unless_a_seed_is_given():
+    with server_of() as server:
+        first, second, seeded = (
+            planned(server.url),
+            planned(server.url),
+            planned(server.url, seed=7),
+        )
+    assert first.params.seed != second.params.seed
+    assert first.settings == second.settings
+    assert seeded.settings == first.settings | {"seed": 7}
+
+
 def test_the_default_levels_leave_no_server_idle():
     with server_of() as server:
         assert planned(*[server.url] * 3).params.concurrency == [4, 8]

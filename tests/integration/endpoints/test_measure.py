@@ -163,13 +163,26 @@ def test_an_interrupted_command_keeps_its_points_and_leaves_nothing(cotenant, ro
 
 
 @pytest.mark.long
-def test_a_second_run_sends_new_prompts_and_replies_may_have_their_natural_length(cotenant):
-    load = sets(concurrency=1, duration_s=2, force_output_length=False)
-    prompts = []
-    for _ in range(2):
-        with running_server(tokens=5, reply_s=0.2, rejects=["ignore_eos", "min_tokens"]) as server:
-            [point] = json.loads(cotenant("measure", server.url, *load, "--format", "json")[1])
-        assert (point["failed_requests"], "short_outputs" in point["flags"]) == (0, False)
-        prompts.append({str(body["messages"]) for body in server.bodies[2:]})
-    assert prompts[0]
-    assert prompts[0].isdisjoint(prompts[1])
+def test_a_file_of_prompts_is_sent_unforced_and_kept_out_of_the_bundle(cotenant, tmp_path):
+    prompts = tmp_path / "ours.jsonl"
+    prompts.write_text("".join(f'{{"text": "Our secret plan {at}"}}\n' for at in range(30)))
+    load = sets(rates=4, duration_s=3, force_output_length=False, dataset=prompts, device="L4")
+    with running_server(tokens=5, reply_s=0.2, rejects=["ignore_eos", "min_tokens"]) as server:
+        [point] = json.loads(cotenant("measure", server.url, *load, "--format", "json")[1])
+    assert (point["requests"], point["device"], "short_outputs" in point["flags"]) == (
+        12,
+        "L4",
+        False,
+    )
+    assert "Our secret plan" in str(server.bodies[-1])
+    assert cotenant("export", point["run_id"], "--out", tmp_path / "bundle")[0] == 0
+    files = (file for file in (tmp_path / "bundle").rglob("*") if file.is_file())
+    assert [file for file in files if b"secret plan" in file.read_bytes()] == []
+
+
+@pytest.mark.long
+def test_closed_loops_whose_requests_fail_are_no_success(cotenant):
+    load = sets(services="[{concurrency: 1}]", duration_s=2, output_tokens=4)
+    with running_server(reply_s=0.1, fails=lambda count: count > 3 and count % 2) as server:
+        code, _, err = cotenant("measure", server.url, *load)
+    assert (code, "has the status failed" in err, "requests failed" in err) == (1, True, True)

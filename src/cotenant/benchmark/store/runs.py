@@ -262,7 +262,7 @@ class RunRow:
         servers that others have started claims no mode, and so needs no proof.
         """
         rows = connection.execute(
-            select(points, attempts.c.verified, runs.c.device_kind)
+            select(points, attempts.c.verified, runs.c.device_kind, runs.c.settings)
             .join_from(points, attempts)
             .join(runs, runs.c.run_id == points.c.run_id)
             .where(points.c.run_id == self._run_id, ~points.c.superseded)
@@ -271,7 +271,7 @@ class RunRow:
         return [
             (
                 Level(row.trial, row.load, row.arrival),
-                _failure_reasons(row.arrival, row.flags, excused)
+                _failure_reasons(row, excused)
                 or ("" if row.verified or row.device_kind == UNKNOWN_DEVICE else _NOT_PROVEN),
             )
             for row in rows
@@ -319,10 +319,13 @@ def _live_attempt(run_id: UUID) -> Select[int]:
     )
 
 
-def _failure_reasons(arrival: str, flags: Mapping[str, str], excused: frozenset[str]) -> str:
+def _failure_reasons(point: Row[Any], excused: frozenset[str]) -> str:
     """Join the reasons of a point's flags, except `excused` ones and an open loop's overload."""
-    ignored = excused.union(() if arrival == "closed" else OVERLOAD_FLAGS)
-    return "; ".join(reason for flag, reason in flags.items() if flag not in ignored)
+    is_open = point.arrival != "closed"
+    if point.arrival == "services":
+        is_open = any(service.get("rate") for service in point.settings["services"])
+    ignored = excused.union(OVERLOAD_FLAGS if is_open else ())
+    return "; ".join(reason for flag, reason in point.flags.items() if flag not in ignored)
 
 
 def describe_run(plan: RunPlan) -> dict[str, object]:

@@ -41,7 +41,7 @@ _DESCRIPTIONS = {
     "suite": "A preset for the load. If empty: quick.",
     "input_tokens": f"Prompt length. If empty: the suite's, or else {INPUT_TOKENS}.",
     "output_tokens": f"Reply length. If empty: the suite's, or else {OUTPUT_TOKENS}.",
-    "seed": "Fixes the prompts, which a server may then have in its cache. If empty: new prompts.",
+    "seed": "Fixes the prompts, which a server may then have in its cache. If empty: a new one.",
 }
 
 
@@ -73,7 +73,7 @@ def load() -> None:
         request = site_request(catalogue, given_params(context))
         measurement = prepare_measurement(catalogue, request, [*map(_key_of, request.endpoints)])
         warehouse, run_id = services.connect_warehouse(), services.dag_run_uuid(context)
-        measurement.run(warehouse, services.artifact_store(), run_id, (run.dag_id, run.run_id))
+        measurement.run(warehouse, services.artifact_store(), run_id, run.dag_id, run.run_id)
 
 
 @task(do_xcom_push=False, show_return_value_in_logs=False, **REPEATABLE)
