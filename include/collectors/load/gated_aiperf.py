@@ -21,7 +21,9 @@ from functools import partial, partialmethod
 from typing import Any
 
 from aiperf.timing.phase.runner import PhaseRunner
+from own_dataset import install_dataset
 from request_slots import Slots
+from timed_sockets import LEAD_S
 
 # Spare requests are prepared ahead of a free slot. They make a phase end one reply later, so they
 # are used only once slots have been empty for this part of the time.
@@ -29,10 +31,10 @@ _TOLERATED_EMPTY_PART = 0.005
 # A phase this short has spare requests from its start, since its first gap alone could spoil it.
 _SHORT_PHASE_S = 30
 _MAX_SPARE_REQUESTS = 32
-# An open loop prepares each request this long before it is due, and so starts that much later.
-_LEAD_S = 0.25
 
 _run_phase = PhaseRunner.run
+# The reply length of each request in a user's dataset, in the dataset's order.
+_reply_lengths: list[int] = []
 
 
 def install_gate(port: int, tenant: str, slots: Slots) -> None:
@@ -42,6 +44,7 @@ def install_gate(port: int, tenant: str, slots: Slots) -> None:
     """
     tell_agent = partial(_tell_agent, port, tenant)
     PhaseRunner.run = partialmethod(_run_phase_gated, tell_agent, slots, os.getpid())
+    _reply_lengths[:] = install_dataset()
 
 
 def _tell_agent(port: int, tenant: str, action: str, **message: object) -> Any:
@@ -57,29 +60,34 @@ def _tell_agent(port: int, tenant: str, action: str, **message: object) -> Any:
         connection.close()
 
 
-async def _send_on_schedule(runner: Any, slots: Slots, schedule: dict[str, Any]) -> None:
-    """Run an open loop: issue each request `_LEAD_S` before it is due."""
+async def _send_on_schedule(
+    runner: Any, slots: Slots, schedule: dict[str, Any], issued: list[str]
+) -> None:
+    """Run an open loop: issue each request `LEAD_S` before it is due."""
     source = runner._conversation_source
     prompts = source.dataset_metadata.conversations
     start_s = runner._lifecycle.started_at_perf_ns / 1e9
     # A phase that a rate search skips has no duration, and needs no lead time.
-    start_s += _LEAD_S if schedule["duration_s"] else 0
+    start_s += LEAD_S if schedule["duration_s"] else 0
     for number, due_s in enumerate(schedule["due_s"]):
-        prompt = schedule["prompts"][number]
-        turn = source.session_for_conversation(prompts[prompt].conversation_id).build_first_turn()
-        await asyncio.sleep(start_s + due_s - _LEAD_S - time.perf_counter())
+        issued.append(prompts[schedule["prompts"][number] % len(prompts)].conversation_id)
+        turn = source.session_for_conversation(issued[-1]).build_first_turn()
+        await asyncio.sleep(start_s + due_s - LEAD_S - time.perf_counter())
         slots.set_due(number, round((start_s + due_s) * 1e9))
         await runner._credit_issuer.issue_credit(turn)
     await asyncio.sleep(start_s + schedule["duration_s"] - time.perf_counter())
     runner._progress.all_credits_sent_event.set()
 
 
-async def _keep_slots_full(runner: Any, slots: Slots) -> None:
+async def _keep_slots_full(runner: Any, slots: Slots, issued: list[str]) -> None:
     """Run a closed loop at the phase's concurrency, preparing spare requests ahead if it lags."""
     source, count = runner._conversation_source, runner._config.concurrency
     is_short = (runner._config.expected_duration_sec or math.inf) <= _SHORT_PHASE_S
     start_s = time.perf_counter()
-    while await runner._credit_issuer.issue_credit(source.next().build_first_turn()):
+    while True:
+        issued.append((session := source.next()).conversation_id)
+        if not await runner._credit_issuer.issue_credit(session.build_first_turn()):
+            return
         tolerated_s = _TOLERATED_EMPTY_PART * count * (time.perf_counter() - start_s)
         if is_short or slots.empty_s > tolerated_s:
             allowed = count + min(count, _MAX_SPARE_REQUESTS)
@@ -102,10 +110,12 @@ async def _run_phase_gated(
     )
     slots.add(len(schedule["due_s"]) if schedule else runner._config.concurrency)
     strategy = runner._build_strategy()
+    # Each request of the phase, by the id of its entry in the dataset.
+    issued: list[str] = []
     if schedule:
-        strategy.execute_phase = partial(_send_on_schedule, runner, slots, schedule)
+        strategy.execute_phase = partial(_send_on_schedule, runner, slots, schedule, issued)
     else:
-        strategy.execute_phase = partial(_keep_slots_full, runner, slots)
+        strategy.execute_phase = partial(_keep_slots_full, runner, slots, issued)
     runner._build_strategy = lambda: strategy
     stats = await _run_phase(runner, *args, **kwargs)
     account = {
@@ -117,13 +127,17 @@ async def _run_phase_gated(
         "generator": {"concurrency": runner._config.concurrency},
     }
     if schedule:
-        start_ns = stats.start_ns + round(_LEAD_S * 1e9)
+        start_ns = stats.start_ns + round(LEAD_S * 1e9)
         account |= {
             "start_ns": start_ns,
             "duration_s": schedule["duration_s"],
             "due_ns": [start_ns + round(due_s * 1e9) for due_s in schedule["due_s"]],
             "asked_tokens": schedule.get("asked_tokens"),
         }
+    if _reply_lengths:
+        entries = runner._conversation_source.dataset_metadata.conversations
+        lengths = dict(zip((e.conversation_id for e in entries), _reply_lengths, strict=True))
+        account["asked_tokens"] = [lengths[each] for each in issued[: stats.requests_sent]]
     completed = stats.requests_completed
     await asyncio.to_thread(tell_agent, "leave", phase=name, account=account, completed=completed)
     return stats

@@ -71,7 +71,7 @@ def given_services(
     may trigger a DAG must not be able to read every file that a worker can. `default_model` is
     the model of a service that names none.
     """
-    if isinstance(value, str) and re.match(r"\s*[\[{]|.*: ", value, re.DOTALL):
+    if isinstance(value, str) and re.match(r"\s*([\[{]|- )|.*: ", value, re.DOTALL):
         value = parse_yaml(value, "services")  # A form's text box gives the list as text.
     if not isinstance(value, str):
         return _as_services(list(_listed_rows(value, "services")), "services", default_model)

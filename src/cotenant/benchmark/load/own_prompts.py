@@ -5,6 +5,7 @@ request waits for another's reply, and a concurrency or a rate means what it doe
 """
 
 import json
+import math
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +13,7 @@ from itertools import count, islice
 
 from cotenant.benchmark.deploy.aiperf_config import Config
 from cotenant.benchmark.plan.run_plan import RunPlan
-from cotenant.benchmark.plan.serving import request_tokens
+from cotenant.benchmark.plan.serving import prefix_caching, request_tokens
 from cotenant.benchmark.plan.shares import most_concurrency
 from cotenant.config.datasets import MOST_DEVIATIONS, Dataset
 from cotenant.config.prompt_files import (
@@ -31,6 +32,8 @@ PRIVATE_PREFIX = "private-"
 _REQUESTS_FILE = f"{PRIVATE_PREFIX}requests.jsonl"
 # The pod program `own_dataset.py` reads this.
 _SETTINGS_FILE = f"{PRIVATE_PREFIX}dataset.json"
+# In an open loop, a conversation's turns are about this far apart at the highest listed rate.
+_TURN_GAP_S = 5
 
 _Marked = tuple[Request, str]
 
@@ -61,12 +64,11 @@ def file_dataset(
     whole = read_requests(
         DatasetFile(dataset.file, content), params.output_tokens if is_chat else None
     )
-    is_cached = any(each.serving and each.serving.prefix_caching for each in plan.tenants)
+    is_cached = params.prefix_caching or prefix_caching(plan.engine, plan.suite, params)
     passes = _in_passes(within(whole, dataset.max_tokens), random.Random(seed), is_cached)
     lines: Iterator[Config]
     if is_chat:
-        # A closed loop has up to twice its concurrency in hand, and sends those in order.
-        ordered = _interleaved(passes, 2 * max(most_concurrency(params)) - 1, random.Random(seed))
+        ordered = _interleaved(passes, _conversations_at_once(plan, dataset), random.Random(seed))
         lines = (_chat_line(plan, *each) for each in ordered)
     else:
         lines = _embedding_lines((request for [(request, _)] in passes), params.inputs or 1)
@@ -105,6 +107,19 @@ def _in_passes(
         mark = f"[{first + number}] " if number or marks_first else ""
         for requests in draws.sample(conversations, len(conversations)):
             yield [(request, mark) for request in requests]
+
+
+def _conversations_at_once(plan: RunPlan, dataset: Dataset) -> int:
+    """Return how many conversations take turns, so that a reply has mostly come before the next."""
+    params, counts = plan.params, []
+    load = max(params.loads, default=1)
+    for index, slots in enumerate(most_concurrency(params)):
+        service = plan.service_at(index)
+        rate = service.rate if params.services else params.load_parts[index]
+        is_open = rate and params.arrival != "closed"
+        if service.dataset == dataset:
+            counts.append(math.ceil(_TURN_GAP_S * load * (rate or 0)) if is_open else 2 * slots - 1)
+    return max(counts)
 
 
 def _interleaved(

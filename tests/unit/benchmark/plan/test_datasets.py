@@ -63,10 +63,11 @@ def test_a_reply_that_the_file_lacks_is_filler_of_its_length(own_templates):
     assert made.params.output_tokens == 7
 
 
-def test_no_request_is_sent_twice_and_a_conversations_turns_are_apart_and_in_order(own_templates):
+@pytest.mark.parametrize("load", [{"concurrency": 3}, {"rates": [0.5, 1], "concurrency": 64}])
+def test_no_request_is_sent_twice_and_turns_are_apart_and_in_order(own_templates, load):
     talks = ({"turns": [{"text": f"{name}{turn}"} for turn in range(3)]} for name in "abcd")
     own_templates("datasets/chats.jsonl", jsonl(*talks))
-    made = plan(dataset="chats", tenants=1, concurrency=3)
+    made = plan(dataset="chats", tenants=1, **load)
     sent = [contents(each) for each in lines_sent(made, 200)]
     assert len(set(map(tuple, sent))) == 200
     assert max(map(len, sent[:5])) > 1
