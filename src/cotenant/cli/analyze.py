@@ -28,16 +28,21 @@ def analyze(
     ] = None,
     slo_ttft_ms: Annotated[float, typer.Option(help="Limit on the time to first token.")] = 0,
     slo_itl_ms: Annotated[float, typer.Option(help="Limit on the inter-token latency.")] = 0,
+    slo_latency_ms: Annotated[float, typer.Option(help="Limit on a whole request's latency.")] = 0,
     slo_percentile: Annotated[
-        float, typer.Option(help="The percent of each tenant's requests that must be within both.")
+        float, typer.Option(help="The percent of each tenant's requests that must be within them.")
     ] = 99,
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Compute a device's throughput and latency from a load tool's results."""
-    limits = {"slo_ttft_ms": slo_ttft_ms, "slo_itl_ms": slo_itl_ms}
+    limits = {
+        "slo_ttft_ms": slo_ttft_ms,
+        "slo_itl_ms": slo_itl_ms,
+        "slo_latency_ms": slo_latency_ms,
+    }
     goal = Goal.parse(limits | {"slo_percentile": slo_percentile}, "bad option")
     if not goal.has_slo and slo_percentile != Goal().slo_percentile:
-        warn("--slo-percentile has no effect without --slo-ttft-ms or --slo-itl-ms")
+        warn("--slo-percentile has no effect without a limit, such as --slo-ttft-ms")
     results = read_tenants(folders, phase)
     values = result_values(results, goal)
     point, by_tenant = values.point, values.tenants

@@ -332,7 +332,10 @@ def external(made):
 def test_running_servers_are_judged_with_a_caveat():
     for made in (run("a", point(10)), deployed("a", BOTH, {1: (100, 100)})):
         found = judged(external(made), slo_ttft_ms=200)
-        assert (found.advice[0].answer, found.standings[0]["isolation"]) == ("use", "untested")
+        assert (found.advice[0].answer, found.standings[0]["isolation"]) == (
+            "only_candidate",
+            "untested",
+        )
         assert "external" not in found.advice[0].headline
         assert "unverified" in codes(found)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from markupsafe import Markup
 
-from cotenant.common.text import number, printable
+from cotenant.common.text import listed, number, printable
 from cotenant.reporting.charts import GREY, Spec, draw_titled
 from cotenant.reporting.formats import (
     AnyRow,
@@ -28,7 +28,7 @@ _VERDICTS = {True: "met", False: "MISSED", None: "unknown"}
 
 
 def shown(rows: Sequence[ServiceResultRow]) -> list[ServiceResultRow]:
-    """Return one scenario's rows by service, load and metric.
+    """Return the rows by service, load and metric.
 
     The rows of a service alone are left out if it has others, since those repeat their values.
     """
@@ -76,6 +76,9 @@ def print_results(judgement: Judgement, form: Format) -> None:
             "copy, trial and round, and a throughput that of one copy.",
             sys.stdout,
         )
+    noted = [row for row in shown(judgement.service_results) if row["note"]]
+    for (note,), alike in grouped(noted, "note").items():
+        print_note(f"For {listed(dict.fromkeys(r['service'] for r in alike))}: {note}.", sys.stdout)
     if any(row["barred_by"] for row in judgement.service_results):
         print_note("* Excluded, so it cannot show a pass. The caveats below say why.", sys.stdout)
 

@@ -181,7 +181,7 @@ def level_rows(judgement: Judgement) -> list[LevelRow]:
                 if base and is_comparable
                 else None
             )
-            rate = columns[figure]
+            rate = cast("float | None", columns[figure])
             row["of_baseline_pct"] = (
                 100 * rate / reference if reference and rate is not None else None
             )

@@ -8,7 +8,7 @@ from uuid import UUID
 from sqlalchemy import Engine, and_, func, select, text, update
 from sqlalchemy.dialects.postgresql import insert
 
-from cotenant.benchmark.plan.estimate import StartUp
+from cotenant.benchmark.plan.estimate import StartUp, setup_of
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.config.identity import bench_dag_id, study_run_id
 from cotenant.jobs.interruptions import latest_ending, was_stopped
@@ -225,7 +225,7 @@ class StoredSearch:
 
 def earlier_start_ups(engine: Engine, plans: Iterable[RunPlan]) -> list[StartUp]:
     """Return how long earlier runs like these plans took to start, the latest first."""
-    setups = {(plan.site.name, plan.mode.name, plan.workload.name) for plan in plans}
+    setups = set(map(setup_of, plans))
     sites, modes, models = map(list, zip(*setups, strict=True))
     with engine.connect() as connection:
         rows = connection.execute(_START_UPS, {"sites": sites, "modes": modes, "models": models})

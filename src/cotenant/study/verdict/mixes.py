@@ -417,7 +417,8 @@ class MixScenario:
                 caveats.append(Caveat("misses_alone", text))
         lacking: dict[str, set[float]] = defaultdict(set)
         for each in (each for mix in self._mixes.values() for each in mix.services):
-            for load in each.points:
+            # A single tenant needs no baseline, since it shares with no other.
+            for load in each.points if each.arm.tenants != 1 else ():
                 alone = each.series_alone(each.metrics[0], load).values()
                 if all(reading.barred_by for reading in alone):
                     lacking[each.name].add(load)

@@ -18,6 +18,7 @@ from cotenant.study.verdict.capacity import (
     Attainment,
     fewest_requests,
     point_attainment,
+    requests_needed,
     run_attainment,
 )
 from cotenant.study.verdict.comparisons import Pairing
@@ -170,7 +171,6 @@ class ServiceResult:
         slowdown = _usable(self.slowdown(metric, load))
         low, high = (slowdown and slowdown.ratio_interval) or (None, None)
         rate_ratio = _usable(Pairing.of(rates, rates_alone))
-        counts = [fewest_requests(points) for points in self.points[load].values()]
         return {
             **self.arm.labels,
             "service": self.name,
@@ -184,7 +184,7 @@ class ServiceResult:
             "limit_ms": self.goal.limits_ms.get(metric),
             "met": met,
             "reason": self._reason(load, met),
-            "requests": min((count for count in counts if count is not None), default=None),
+            "requests": self._requests(load),
             "rounds": len(self.points[load]),
             "barred_by": sorted(latency.barred_by) if latency else [],
             "baseline": alone.arm.name if alone else None,
@@ -202,6 +202,10 @@ class ServiceResult:
             "note": "; ".join(self._notes(metric, load)) or None,
         }
 
+    def _requests(self, load: float) -> int | None:
+        counts = [fewest_requests(points) for points in self.points[load].values()]
+        return min((count for count in counts if count is not None), default=None)
+
     def _reason(self, load: float, met: bool | None) -> str | None:
         if met is False:
             return self.why_missed(load)
@@ -209,7 +213,9 @@ class ServiceResult:
         return next(unknown, None)
 
     def _notes(self, metric: str, load: float) -> Iterator[str]:
-        """Say why a row lacks its throughput or its comparison with the service alone."""
+        """Say why a row's latency is uncertain, or why it lacks its throughput or its slowdown."""
+        if 0 < (self._requests(load) or 0) < requests_needed(self.percentile):
+            yield f"with too few requests for a p{self.percentile:g}, this is its slowest request"
         if (rates := self.throughput(load)) and (flags := estimate(rates).barred_by):
             yield f"its throughput is excluded because {causes(flags)}"
         if self.arm.example.is_alone:
@@ -263,7 +269,7 @@ def judge_services(
     }
     return [
         alone.get(part)
-        or ServiceResult(part, service_goal(part, chosen), readings, base and alone[base])
+        or ServiceResult(part, service_goal(part, chosen), readings, alone[base] if base else None)
         for part in services
         for base in [alone_of(part, services)]
     ]

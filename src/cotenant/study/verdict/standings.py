@@ -76,6 +76,7 @@ class Reservation(ReasonCode):
     LOST_ROUNDS = "some of its rounds gave no result"
     MISSED_AT_LOWER_LOAD = "it missed the SLO at a lower load"
     FEW_REQUESTS = "on too few requests to be sure"
+    NOT_VERIFIED = "the sharing mode is not verified"
     RIVALS_NOT_RANKED = "{rivals} cannot be ranked"
     RIVAL_MAY_DO_BETTER = "another may do better at a higher load"
     NO_INTERVAL = "with no interval to say how surely"
@@ -236,6 +237,7 @@ def reservation_of(
         Reservation.LOST_ROUNDS: leader.has_caveat(CapacityCaveat.LOST_ROUNDS),
         Reservation.MISSED_AT_LOWER_LOAD: leader.has_caveat(CapacityCaveat.MISSED_AT_LOWER_LOAD),
         Reservation.FEW_REQUESTS: leader.has_caveat(PassCaveat.SLO_FROM_FEW_REQUESTS),
+        Reservation.NOT_VERIFIED: any(run.is_external for run in study.runs),
         Reservation.RIVALS_NOT_RANKED: bool(unranked),
         Reservation.RIVAL_MAY_DO_BETTER: "at_least" in standings,
         Reservation.NO_INTERVAL: "trails" in standings,
@@ -422,12 +424,12 @@ def advise(
 def _external_headline(answer: Answer, has_slo: bool, reason: Reason) -> str:
     """Word the answer for servers that already ran, where there is no mode to recommend."""
     if answer == "cannot_tell":
-        return "The measurement of these servers gave no usable result."
+        return "These servers are not shown to meet this."
     if not has_slo:
         return "These servers were measured with no SLO to meet."
     if answer == "only_candidate":
         return f"These servers {reason.values['predicate']}."
-    return f"These servers {'meet' if answer == 'use' else 'do not meet'} this."
+    return "These servers do not meet this."
 
 
 def without_a_candidate(

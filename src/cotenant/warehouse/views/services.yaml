@@ -145,4 +145,4 @@ views:
       throughput: That of one copy, as the mean over rounds. NULL if it is excluded.
       alone_throughput: The baseline's throughput.
       throughput_ratio: throughput against alone, as the geometric mean of each round's ratio.
-      note: Why its throughput or its comparison with the service alone is missing.
+      note: Why its latency is uncertain, or why its throughput or its slowdown is missing.
