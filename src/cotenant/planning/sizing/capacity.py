@@ -245,7 +245,7 @@ def _slo_ratio(point: PointFacts, tenant: Latencies, goal: Goal) -> float:
     """Return a tenant's latency at the SLO's percentile, divided by the limit. Above 1 misses."""
     longest_ms = min(goal.slo_ttft_ms or math.inf, _longest_provable_ms(point))
     failed = np.isinf(tenant.ttft_ms)
-    ttft, itl = (np.where(failed, 0, each) for each in tenant)
+    ttft, itl = (np.where(failed, 0, each) for each in (tenant.ttft_ms, tenant.itl_ms))
     ratios = np.fmax(ttft / longest_ms, itl / (goal.slo_itl_ms or math.inf))
     return _tail(np.where(failed, math.inf, ratios), goal)
 
