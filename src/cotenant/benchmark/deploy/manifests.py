@@ -77,7 +77,7 @@ def _model_locations(plan: RunPlan) -> list[str]:
 
 def _with_tokenizers(plan: RunPlan) -> list[RunPlan]:
     """Return the plan of each workload whose tokenizer the load pod reads."""
-    return [each for each in plan.by_workload if each.workload.kind != "batch"]
+    return [x for x in plan.by_workload if x.workload.kind not in ("transcription", "batch")]
 
 
 def tokenizers(plan: RunPlan) -> list[str]:

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from cotenant.benchmark.deploy import manifests
 from cotenant.benchmark.deploy.aiperf_config import cpu_request, tokenizer_configs, worker_count
 from cotenant.benchmark.load.batch import LoadBatch
 from cotenant.benchmark.load.levels import LevelMeter
@@ -139,6 +140,7 @@ def test_only_the_kinds_that_make_texts_have_a_tokenizer(own_templates):
 
     assert tokenizers(TALK, EMBED, HEAR, JOB) == [{"name": "/words"}, None]
     assert (tokenizers(HEAR), tokenizers(JOB)) == ([None], [])
+    assert manifests.tokenizers(mix_plan(own_templates, HEAR, JOB)) == []
 
 
 def test_each_service_gets_workers_and_cpus_for_its_own_load(own_templates):
