@@ -12,13 +12,20 @@ from cotenant.common.files import write_whole
 from cotenant.common.paths import cache_dir, home_dir
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.devices import Device
-from cotenant.config.site import EMBEDDED_SITE, ModelFiles, RuntimeOverride, Site, SiteProbes
+from cotenant.config.site import (
+    EMBEDDED_CONN_ID,
+    EMBEDDED_SITE,
+    ModelFiles,
+    RuntimeOverride,
+    Site,
+    SiteProbes,
+)
 from cotenant.config.templates import Capability, Engine, Volume
 from cotenant.stack.node import LocalNode
 from cotenant.stack.pod_software import MODEL_FILE, PodSoftware
 from cotenant.stack.pytorch import ENGINE_ENVIRONMENTS
 
-KUBERNETES_CONN_ID = "cotenant_embedded"
+KUBERNETES_CONN_ID = EMBEDDED_CONN_ID
 _HEADER = "# Written anew by each `cotenant up`. To change it, copy it under another name.\n"
 _MAX_DEVICE_CORES = 4
 _MAX_DEVICE_MEMORY_MIB = 4096

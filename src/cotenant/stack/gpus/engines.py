@@ -8,7 +8,6 @@ import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from cotenant.common.errors import InputError
 from cotenant.common.paths import bundled_dir, folder_for
@@ -190,10 +189,3 @@ exec {shlex.quote(str(vllm_programs / program))} "$@"
 
     # The official wheel is built for CUDA 13.
     return EngineBuild(engine, f"{title} for CUDA 13", 580, capabilities, script, install)
-
-
-def obtain_engine_and_models(plan: "Any") -> None:
-    """Forward to `run_software`, until the callers import it from there."""
-    from cotenant.stack import run_software
-
-    run_software.obtain_engine_and_models(plan)
