@@ -25,17 +25,18 @@ from tests.support.probe_sites import catalogue_with
 
 # A new param goes into one of these, once it is clear that it gives no image, folder, privilege or
 # command. A mode's options are switches and choices of its own file.
-NAMES_OF_TEMPLATES = "site model models engine suite trace modes probes"
+NAMES_OF_TEMPLATES = "site model models engine suite trace modes probes services"
 CHOICES = """arrival search execution isolation baseline load_per one_per_node device loads
 energy_sources extractor isolator feature_groups abs_trainers dyn_trainers policy dataset
-waiting_policy sched_alg binpack_alg loop backfill filter_name job_states"""
+waiting_policy sched_alg binpack_alg loop backfill filter_name job_states prefix_caching"""
 NUMBERS = """tenants share concurrency duration_s trials input_tokens output_tokens seed
 fault_trials gpus memory_use rates burstiness load_split slo_ttft_ms slo_itl_ms slo_percentile
 price_per_hour rounds margin_pct retries max_tenants time_limit_s duty_cycles idle_s stress_s rest_s
 max_mae_w max_mape_pct row_s settle_s smooth_rows batches workers repeats arrival_rate cv_factor
 total_jobs job_runtime fractional_pct fractions cluster_size gpus_per_node cpus_per_node
 waiting_factor waiting_budget clip_time predict_wait time_estimator_error max_queue_length
-long_job_thres preempt_cloud_ratio data_gravity warmup_jobs pods trace_max_tokens"""
+long_job_thres preempt_cloud_ratio data_gravity warmup_jobs pods trace_max_tokens
+load_factors inputs audio_s slo_latency_ms"""
 AS_THE_SITE_ALLOWS = "faults victims clock_steps addons probe_options node_selector"
 OF_OTHER_PARAMS = "arms grid include exclude"
 # These are only looked up: in the warehouse, the catalogue, an input folder or a grid's settings.
