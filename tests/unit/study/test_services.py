@@ -329,6 +329,13 @@ def external(made):
     return replace(made, arm="external", mode="external", device_kind="unknown", points=points)
 
 
+@pytest.mark.parametrize(("settings", "is_excluded"), [({}, False), ({"seed": 7}, True)])
+def test_a_running_servers_cache_hits_exclude_only_prompts_it_may_have_seen(settings, is_excluded):
+    made = replace(external(run("a", point(10, cache_hit_pct=15))), settings=settings)
+    [flag] = [row for row in judged(made).audit if row["flag"] == "cache_hits"]
+    assert bool(flag["bars"]) == is_excluded
+
+
 def test_running_servers_are_judged_with_a_caveat():
     for made in (run("a", point(10)), deployed("a", BOTH, {1: (100, 100)})):
         found = judged(external(made), slo_ttft_ms=200)

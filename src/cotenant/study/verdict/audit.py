@@ -92,6 +92,9 @@ def audit_points(arms: Sequence[Arm], study: StudyFacts) -> Audit:
                 and (not searches_tenants or other.tenants == run.tenants)
             ]
             wants_hits = run.origin == "measured" and asks_for_cache_hits(service or run.settings)
+            # Of a drawn seed's prompts, a running server can have only its chat template cached,
+            # as it has in service.
+            wants_hits |= run.is_external and "seed" not in run.settings
             caches = [size for r in alike for p in r.points if (size := p.get("kv_cache_tokens"))]
             setup_flags = list(_setup_flags(run, runs))
             for point in run.points:
