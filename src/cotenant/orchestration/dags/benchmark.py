@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from airflow.sdk import DAG, Context, TaskGroup, TriggerRule, chain, get_parsing_context
 
@@ -77,7 +78,7 @@ def _bench_dag(catalogue: Catalogue, versions: Sequence[Mode]) -> DAG:
     """
     mode = versions[0]
     run = RunLifeCycle(mode.name)
-    may_switch_node = {"execution_timeout": SWITCH_LIMIT}
+    may_switch_node: dict[str, Any] = {"execution_timeout": SWITCH_LIMIT}
     with new_dag(bench_dag_id(mode.name), mode.description, _DOC, mode.device_kind) as dag:
         validate = run.validate_task()
         with TaskGroup("set_up", prefix_group_id=False):
