@@ -1,15 +1,14 @@
 # Three unlike services that share one device. Two CPU cores can serve these loads.
 - name: chat
   model: HuggingFaceTB/SmolLM2-360M-Instruct
-  concurrency: 1
-  input_tokens: 32
   output_tokens: 8
   slo_ttft_ms: 5000
 - name: search
   model: sentence-transformers/all-MiniLM-L6-v2
   rate: 2
-  slo_latency_ms: 2000
+  slo_latency_ms: 1000
 - name: ranker
   model: cross-encoder/ms-marco-MiniLM-L6-v2
   rate: 1
-  slo_latency_ms: 5000
+  inputs: 2
+  slo_latency_ms: 3000
