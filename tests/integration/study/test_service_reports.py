@@ -116,7 +116,9 @@ def test_a_lone_run_shows_each_services_flags_and_faults(engine, analyst, rows, 
         report = study_report(connection, attempt.run_id)
         [fault] = report.table("service_faults")
         assert (fault["service"], fault["verdict"], fault["slowdown"]) == (SEARCH, "slowed", 3)
-        assert 'class="service_faults"' in report.page(PageContext("/cotenant"))
+        page = report.page(PageContext("/cotenant"))
+        assert 'class="service_faults"' in page
+        assert (page.count("its slowest request"), ">Load</th>" in page) == (1, False)
         report.print_result(Format.JSON)
     assert [row["met"] for row in json.loads(capsys.readouterr().out)] == [None, False, None]
 

@@ -10,6 +10,7 @@ from cotenant.common.errors import InputError
 from cotenant.planning.measured_behaviour import behaviour_in
 from cotenant.planning.sizing.configurations import MeasurementSource, find_configs
 from cotenant.reporting.formats import Format
+from cotenant.study.report.services import print_results
 from cotenant.study.report.terminal import print_comparison
 from cotenant.study.verdict.facts import CHAT_FIGURES, Latencies, PointFacts, RunFacts
 from tests.support.made_up_studies import OTHERWISE, STEADY, judged, only, point, rounds, run
@@ -166,9 +167,98 @@ def test_one_services_uncertain_rate_excludes_only_its_own():
     assert "chat in a" in only(found.caveats, code="short_window")["text"]
 
 
-def test_only_the_service_with_long_requests_has_a_low_overlap():
-    found = judged(deployed("a", BOTH, {1: (5000, 100)}, overlap_pct=66, window_s=10))
-    assert [(row["flag"], row["service"]) for row in found.audit] == [("low_overlap", "chat")]
+@pytest.mark.parametrize(
+    ("services", "ttft_ms", "flagged"),
+    [
+        (BOTH, 9000, []),
+        (BOTH, 16_000, ["chat"]),
+        ([CHAT | {"count": 2}], 9000, ["chat"]),
+    ],
+    ids=["within the cool-down", "beyond it", "copies, which have none"],
+)
+def test_a_service_has_a_low_overlap_only_if_it_outlasts_the_load(services, ttft_ms, flagged):
+    found = judged(deployed("a", services, {1: (ttft_ms, 100)}, overlap_pct=38, window_s=10))
+    assert [row["service"] for row in found.audit if row["flag"] == "low_overlap"] == flagged
+
+
+@pytest.mark.parametrize("other", ["a", "b", "a; b", "b: c", "x (tenant-1): y", "a; b: c.*"])
+@pytest.mark.parametrize("label", ["{}", "{} (tenant-10)"])
+def test_a_flag_is_not_taken_for_that_of_a_service_with_a_like_name(other, label):
+    name = "a; b: c; x (tenant-1): y: z"
+    services = [SEARCH | {"name": other, "count": 9}, SEARCH | {"name": name}]
+    flags = {"errors": f"{label.format(name)}: some failed"}
+    found = judged(deployed("a", services, {1: [100] * 10}, flag_reasons=flags))
+    assert {row["service"]: row["flag"] for row in found.audit} == {
+        name: "errors",
+        other: "neighbour_load",
+    }
+
+
+def test_a_services_own_errors_do_not_hide_those_of_its_neighbour():
+    flags = {"errors": "chat (tenant-1): 2 failed; search (tenant-2): 90 failed"}
+    found = judged(deployed("a", BOTH, {1: (100, 100)}, flag_reasons=flags))
+    assert [row["met"] for row in found.service_results] == [None, None]
+
+
+@pytest.mark.parametrize(("goal", "met"), [({}, True), ({"slo_latency_ms": 900}, None)])
+def test_short_replies_cannot_pass_a_limit_on_the_whole_latency(goal, met):
+    made = deployed("a", [CHAT], {1: [100]}, flag_reasons={"short_outputs": "chat (tenant-1): x"})
+    assert {row["met"] for row in judged(made, **goal).service_results} == {met}
+
+
+@pytest.mark.parametrize("arms", ["a", "ab", "abc"])
+@pytest.mark.parametrize("passing", [[], [deployed("z", BOTH, {1: (100, 100)})]])
+def test_each_miss_is_told_once_with_numbers_in_one_style(arms, passing):
+    runs = [deployed(f"mode_{arm}", BOTH, {1: (100, 6496)}) for arm in arms]
+    [advice] = judged(*runs, *passing, slo_latency_ms=5000).advice
+    told = " ".join([advice.headline, *advice.sentences])
+    assert told.count("(p99 6,496 ms against 5,000 ms)") == len(arms)
+    assert [told.count(f"mode_{arm} ") for arm in arms] == [1] * len(arms)
+
+
+def test_a_miss_in_some_rounds_says_in_how_many():
+    [advice] = judged(*repeated("a", BOTH, {1: (100, 199)})).advice
+    assert "in 1 of 3 rounds" in advice.headline
+
+
+@pytest.mark.parametrize(("cores", "differs"), [(1.998, False), (1.9, True)])
+def test_cores_lost_to_rounded_shares_are_no_difference_of_setups(cores, differs):
+    runs = [
+        deployed(arm, BOTH, {1: (100, 100)}, setup={"usable_cores": each})
+        for arm, each in (("a", 2.0), ("b", cores))
+    ]
+    assert ("setups_differ" in codes(judged(*runs))) == differs
+
+
+def test_services_with_few_requests_share_one_caveat_that_excludes_no_slo():
+    runs = [deployed(arm, [*BOTH, TRAIN], {1: (100, 100, 1)}, requests=9) for arm in "ab"]
+    found = judged(*alone(CHAT, 100, noise=[1], requests=9), *runs)
+    text = only(found.caveats, code="few_requests")["text"]
+    assert " of alone_chat, and of chat and search in a and b " in text
+    assert "Excluded" not in text
+
+
+def test_a_search_ranks_by_the_worst_round_and_a_higher_miss_alone_is_no_caveat():
+    found = judged(
+        deployed("alone_search", [SEARCH], {1: [50], 2: [50], 4: [90], 8: [900]}),
+        deployed("a", BOTH, {1: (90, 90), 2: (90, 90), 2.83: (90, 150), 4: (90, 900)}),
+        deployed("a", BOTH, {1: (90, 90), 2: (90, 90), 2.83: (90, 300), 4: (90, 900)}, 2),
+        *(deployed("b", BOTH, {0.5: (90, 90), 1: (90, 300)}, number) for number in (1, 2)),
+    )
+    assert [(row["standing"], row["load"]) for row in found.standings[:2]] == [
+        ("recommended", 2),
+        ("behind", 0.5),
+    ]
+    assert "misses_alone" not in codes(found)
+
+
+@pytest.mark.parametrize(("loads", "has_column"), [([2], False), ([1, 2], True)])
+def test_the_table_has_a_column_of_loads_only_for_several(loads, has_column, capsys):
+    print_results(judged(deployed("a", BOTH, dict.fromkeys(loads, (100, 100)))), Format.TABLE)
+    printed = capsys.readouterr().out
+    [headings] = [line.split() for line in printed.splitlines() if line.startswith("service")]
+    assert ("load" in headings) == has_column
+    assert ("2 times the stated load" in printed) != has_column
 
 
 def test_a_run_alone_may_differ_in_its_software_and_cache_but_not_in_its_hardware():

@@ -30,7 +30,7 @@ from cotenant.study.verdict.facts import CHAT_FIGURES, COUNTERPARTS, FIGURES, LA
 from cotenant.study.verdict.isolation import ISOLATION_LEVELS
 from cotenant.study.verdict.judgement import Judgement
 from cotenant.study.verdict.rows import ComparisonRow, EstimateRow, FrontierRow
-from cotenant.study.verdict.wording import causes
+from cotenant.study.verdict.wording import causes, limit_text
 
 # Several arms of one mode share its colour, and differ in shape and dashes.
 _SHAPES = ("circle", "square", "triangle-up", "diamond", "cross", "triangle-down")
@@ -302,7 +302,9 @@ _TEMPLATES = Templates(
     "probes",
     causes=causes,
     excluded_metrics=_excluded_metrics,
+    limit_text=limit_text,
     metric_label=services.metric_label,
+    notes=services.notes,
     goal_in_words=terminal.goal_in_words,
     label=lambda figure: FIGURES[figure].label if figure in FIGURES else figure,
 )
@@ -391,6 +393,7 @@ def _scenario(
         "standings": [row for row in judgement.standings if row["scenario"] == name],
         "is_mix": name in judgement.mixes,
         "services": results,
+        "only_load": services.only_load(results),
         "charts": charts,
         "estimates": _pivot(estimates),
         "comparisons": {

@@ -21,8 +21,10 @@ from cotenant.study.verdict.facts import ALONE_PREFIX, FIGURES, LATENCY_LABELS
 from cotenant.study.verdict.judgement import Judgement
 from cotenant.study.verdict.rows import ServiceResultRow
 from cotenant.study.verdict.service_results import PROGRESS
+from cotenant.study.verdict.wording import at_factors, limit_text
 
-_ALONE = "alone"
+# No arm can have this name, since it holds a space.
+_ALONE = "run alone"
 _LIMIT_COLOUR = "#d33"
 _VERDICTS = {True: "met", False: "MISSED", None: "unknown"}
 
@@ -47,6 +49,17 @@ def _is_alone(row: ServiceResultRow) -> bool:
     return row["tenants"] == 1 and row["arm"].startswith(ALONE_PREFIX)
 
 
+def only_load(rows: Sequence[ServiceResultRow]) -> str | None:
+    """Name the load that all rows have, as in "at the stated load". With several, return None."""
+    loads = {row["load"] for row in rows}
+    return at_factors(loads) if len(loads) == 1 else None
+
+
+def notes(rows: Sequence[ServiceResultRow]) -> list[str]:
+    """Return each remark in the rows' notes once."""
+    return list(dict.fromkeys(x for row in rows if row["note"] for x in row["note"].split("; ")))
+
+
 def metric_label(row: ServiceResultRow) -> str:
     """Name a row's metric, such as "TTFT p99"."""
     if row["metric"] == PROGRESS:
@@ -61,25 +74,28 @@ def print_results(judgement: Judgement, form: Format) -> None:
         return
     for (scenario,), of_scenario in grouped(judgement.service_results, "scenario").items():
         rows = shown(of_scenario)
-        title = "Each service, against its SLO and alone"
+        at = only_load(rows)
+        title = "Each service, against its SLO and alone" + f", {at}" * bool(at)
         print(printable(title + f", with {scenario}" * (scenario != ONLY_SCENARIO)), end="\n\n")
         known = {
             heading: cell
             for heading, cell in _COLUMNS.items()
-            if any(cell(row) is not None for row in rows)
+            if any(cell(row) is not None for row in rows) and not (at and heading == "load")
         }
         print_table(list(known), [[cell(row) for cell in known.values()] for row in rows])
         print()
-    if judgement.service_results:
+    if rows := shown(judgement.service_results):
         print_note(
-            "Load is the factor on each service's stated load. A latency is that of the worst "
-            "copy, trial and round, and a throughput that of one copy.",
+            "Load is the factor on each service's stated load. "
+            * (not only_load(rows))
+            + "A latency is that of the worst copy, trial and round, and a throughput that of "
+            "one copy.",
             sys.stdout,
         )
-    noted = [row for row in shown(judgement.service_results) if row["note"]]
-    for (note,), alike in grouped(noted, "note").items():
-        print_note(f"For {listed(dict.fromkeys(r['service'] for r in alike))}: {note}.", sys.stdout)
-    if any(row["barred_by"] for row in judgement.service_results):
+    for note in notes(rows):
+        names = dict.fromkeys(row["service"] for row in rows if note in notes([row]))
+        print_note(f"For {listed(names)}: {note}.", sys.stdout)
+    if any(row["barred_by"] for row in rows):
         print_note("* Excluded, so it cannot show a pass. The caveats below say why.", sys.stdout)
 
 
@@ -103,7 +119,7 @@ _COLUMNS: dict[str, Callable[[ServiceResultRow], object]] = {
     "SLO": lambda row: _VERDICTS[row["met"]] if row["limit_ms"] else None,
     "metric": metric_label,
     "ms": lambda row: _number(row["latency_ms"], "*" * bool(row["barred_by"])),
-    "limit\nms": lambda row: row["limit_ms"] and NumberText(f"{row['limit_ms']:g}"),
+    "limit\nms": lambda row: row["limit_ms"] and NumberText(limit_text(row["limit_ms"])),
     "alone\nms": lambda row: _number(row["alone_latency_ms"]),
     "times\nas slow": lambda row: _number(row["slowdown"]),
     "95%\ninterval": _interval,
@@ -155,7 +171,8 @@ def charts(rows: Sequence[ServiceResultRow], colour: Mapping[str, str]) -> list[
 
 def _bars(unit: str, colours: Spec, limit_ms: float | None) -> Spec:
     """Return a chart of one load, with a bar for each arm."""
-    x = {"field": "value", "type": "quantitative", "title": unit}
+    ticks = {"tickCount": 3, "labelFlush": False, "labelSeparation": 8}
+    x = {"field": "value", "type": "quantitative", "title": unit, "axis": ticks}
     y = {"field": "arm", "type": "nominal", "title": None, "sort": colours["domain"]}
     colour = {"field": "arm", "type": "nominal", "scale": colours, "legend": None}
     label = {"type": "text", "align": "left", "dx": 4, "fontSize": 11}
@@ -195,5 +212,5 @@ def _limit_layers(limit_ms: float | None, encoding: Spec, position: Spec) -> lis
     limit = {"data": {"values": [{"value": limit_ms}]}, "encoding": encoding}
     return [
         limit | {"mark": {"type": "rule", "strokeDash": [4, 3], "color": _LIMIT_COLOUR}},
-        limit | {"mark": {"type": "text", "text": f"SLO {limit_ms:g} ms"} | position},
+        limit | {"mark": {"type": "text", "text": f"SLO {limit_text(limit_ms)} ms"} | position},
     ]

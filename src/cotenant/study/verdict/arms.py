@@ -7,6 +7,7 @@ same work on the same site with the same goal, and so can be ranked together.
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from math import isclose
 from typing import Any, NamedTuple
 
 from cotenant.config.params import Goal, is_param
@@ -393,6 +394,9 @@ def arms_by_fact(runs: Sequence[RunFacts]) -> dict[str, dict[str, list[str]]]:
 def _setup_facts(run: RunFacts) -> Mapping[str, Any]:
     known = {**essential_settings(run), **run.setup, "model": ", ".join(run.models) or None}
     known.pop("models", None)
+    if (cores := known.get("usable_cores")) and isclose(cores, round(cores), rel_tol=0.01):
+        # Shares are rounded down, so three thirds of 2 cores are stored as 1.998.
+        known["usable_cores"] = float(round(cores))
     for service in known.pop("services") if run.services else ():
         stated = sorted(_without(service, "name", "share").items())
         known[f"service {service['name']}"] = ", ".join(f"{key}={value}" for key, value in stated)

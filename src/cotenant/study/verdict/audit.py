@@ -25,6 +25,7 @@ from cotenant.study.verdict.facts import (
     COUNTERPARTS,
     TAILS,
     THROUGHPUTS,
+    WHOLE_LATENCIES,
     PointFacts,
     RunFacts,
     StudyFacts,
@@ -59,6 +60,9 @@ class Flag(NamedTuple):
     bars: tuple[str, ...]
 
     def excludes(self, figure: str) -> bool:
+        # Unlike the TTFT, a whole request's latency depends on the length of its reply.
+        if figure in WHOLE_LATENCIES and self.flag in ("short_outputs", "long_outputs"):
+            return True
         return COUNTERPARTS.get(figure, figure) in self.bars
 
     @property

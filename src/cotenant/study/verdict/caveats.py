@@ -13,7 +13,7 @@ from cotenant.reporting.report import Caveat, cpu_caveat, origin_caveat
 from cotenant.study.verdict.arms import Arm, by_scenario, unintended_differences
 from cotenant.study.verdict.audit import Flag
 from cotenant.study.verdict.capacity import Capacity
-from cotenant.study.verdict.facts import CHAT_FIGURES, PointFacts, RunFacts, StudyFacts
+from cotenant.study.verdict.facts import CHAT_FIGURES, TAILS, PointFacts, RunFacts, StudyFacts
 from cotenant.study.verdict.readings import Readings
 from cotenant.study.verdict.wording import STOPPED_OPENING, causes, run_outcome, sentence
 
@@ -191,7 +191,9 @@ def _excluded_by(
     # excludes the metric, more requests would not help.
     alone = (name for name in bars if readings.flags([point], name) == {flag.flag})
     pooled = {name: readings.read(level, name) for name in alone}
-    return tuple(name for name, each in pooled.items() if each and flag.flag in each.barred_by)
+    bars = tuple(name for name, each in pooled.items() if each and flag.flag in each.barred_by)
+    # Services of all kinds share one caveat, which names no metric.
+    return TAILS if bars and point.service is not None else bars
 
 
 def _flag_caveat(flagged: Sequence[_Flagged], arms: Sequence[Arm]) -> Caveat:
@@ -206,6 +208,12 @@ def _flag_caveat(flagged: Sequence[_Flagged], arms: Sequence[Arm]) -> Caveat:
     names, where = _where(flagged, arms)
     if not bars:
         return Caveat(code, f"For {where}, {cause} ({detail}). This excludes nothing.", None, names)
+    if code == "few_requests" and all(each.point.service is not None for each in flagged):
+        text = (
+            f"The p99s of {where} rest on too few requests to be compared or tracked ({detail}). "
+            "An SLO is still judged, by counting the requests within its limits."
+        )
+        return Caveat(code, text, None, names)
     what = "every metric" if flagged[0].flag.excludes_all else _metrics_in_words(bars)
     return Caveat(code, f"Excluded: {what} of {where}, because {cause} ({detail}).", None, names)
 
@@ -220,7 +228,7 @@ def _where(findings: Sequence[_Flagged], arms: Sequence[Arm]) -> tuple[tuple[str
     """Return the names of the arms with flagged points, and a phrase that locates the points.
 
     An example of the phrase is "mps at 8 concurrent requests in round 2". If only some of an arm's
-    services are flagged, it names them: "search in mps".
+    services are flagged, it names them: "search in mps and mig".
     """
     flagged = {each.point.key for each in findings}
     # By place and arm, the services that are flagged there.
@@ -237,17 +245,17 @@ def _where(findings: Sequence[_Flagged], arms: Sequence[Arm]) -> tuple[tuple[str
         place += f" {_in_rounds(rounds)}" * (len(rounds) < len(arm.runs))
         place += f" ({len(members)} of {len(spanned)} points)" * (len(members) < len(spanned))
         places[place][arm.name].add(arm.service_name)
-    labels = {
-        place: [
-            name if some == services[name] else f"{listed(sorted(map(str, some)))} in {name}"
-            for name, some in of_arms.items()
-        ]
-        for place, of_arms in places.items()
-    }
+    # The arms, by the words that go before and after their names.
+    alike = defaultdict(list)
+    for place, of_arms in places.items():
+        for name, some in of_arms.items():
+            prefix = "" if some == services[name] else f"{listed(sorted(map(str, some)))} in "
+            alike[prefix, place].append(name)
     names = tuple(dict.fromkeys(name for of_arms in places.values() for name in of_arms))
-    if labels == {"": list(names)} and len(names) == len({a.name for a in arms if a.runs}) > 2:
+    if list(alike) == [("", "")] and len(names) == len({a.name for a in arms if a.runs}) > 2:
         return (), "every configuration"
-    return names, ", and of ".join(listed(members) + place for place, members in labels.items())
+    phrases = (prefix + listed(group) + place for (prefix, place), group in alike.items())
+    return names, ", and of ".join(phrases)
 
 
 def _medians_caveats(arms: Sequence[Arm], readings: Readings) -> Iterator[Caveat]:

@@ -48,13 +48,13 @@ COUNTERPARTS = {
     "latency_p99_ms": "ttft_p99_ms",
 }
 CHAT_FIGURES = tuple(name for name in FIGURES if name not in COUNTERPARTS)
-_WHOLE_LATENCIES = ("latency_p50_ms", "latency_p99_ms")
+WHOLE_LATENCIES = ("latency_p50_ms", "latency_p99_ms")
 # The metrics of each kind of tenant. The first is its throughput.
 FIGURES_OF_KIND = {
     "chat": CHAT_FIGURES,
-    "embedding": ("requests_per_s", "inputs_per_s", *_WHOLE_LATENCIES),
-    "rerank": ("requests_per_s", "inputs_per_s", *_WHOLE_LATENCIES),
-    "transcription": ("requests_per_s", *_WHOLE_LATENCIES, "real_time_factor"),
+    "embedding": ("requests_per_s", "inputs_per_s", *WHOLE_LATENCIES),
+    "rerank": ("requests_per_s", "inputs_per_s", *WHOLE_LATENCIES),
+    "transcription": ("requests_per_s", *WHOLE_LATENCIES, "real_time_factor"),
     "batch": ("steps_per_s",),
 }
 # The latencies that an SLO can limit, by their names in `Slo.limits_ms`, with their labels.
@@ -120,7 +120,7 @@ class PointFacts:
         """
         is_limited = any(row.get("slo_latency_ms") for row in self.tenants.values())
         is_added = self.kind == "chat" and (is_limited or self.service is not None)
-        return FIGURES_OF_KIND[self.kind] + _WHOLE_LATENCIES * is_added
+        return FIGURES_OF_KIND[self.kind] + WHOLE_LATENCIES * is_added
 
 
 class FaultCell(NamedTuple):

@@ -51,7 +51,7 @@ from cotenant.study.verdict.standings import (
     without_a_candidate,
 )
 from cotenant.study.verdict.statistics import ALPHA, holm
-from cotenant.study.verdict.wording import Reason, ReasonCode, at_factors, causes
+from cotenant.study.verdict.wording import Reason, ReasonCode, at_factors, causes, limit_text
 
 # A headline names the misses of at most this many configurations.
 _MOST_NAMED = 2
@@ -305,6 +305,7 @@ class MixScenario:
         names = [row["arm"] for row in rows if row["standing"] in ON_TOP]
         candidates = [arm for arm, place in self._places.items() if place.standing in QUALIFYING]
         answer: Answer
+        named: Sequence[Arm] = ()
         if not ranked:
             answer, headline = "cannot_tell", "No service has been measured beside another."
             sentences = [
@@ -314,10 +315,18 @@ class MixScenario:
             answer, choice = with_a_candidate(ranked, names, self._absent)
             headline = self._headline(candidates, answer, choice)
             sentences = list(self._describe_leader(candidates, ranked))
+            named = _named_in_headline(self._missing(self._load(candidates[0])))
         else:
             answer, headline = without_a_candidate(rows, self._has_slo, self._absent)
-            headline, sentences = self._headline_of_misses(answer) or headline, []
-        sentences += describe_disqualified(rows)
+            sentences = []
+            if of_misses := self._headline_of_misses(answer):
+                headline, named = of_misses, _named_in_headline(self._missing())
+        sentences += describe_disqualified([row for row in rows if row["standing"] != "misses_slo"])
+        sentences += [
+            f"{self._miss(arm, ' SLO')}."
+            for arm, place in self._places.items()
+            if place.standing == "misses_slo" and arm not in named
+        ]
         if self._absent:
             sentences.append(f"Not measured: {listed(self._absent)}.")
         headline = " ".join(filter(None, [status_sentence(self._study), headline]))
@@ -357,18 +366,30 @@ class MixScenario:
             choice = f"It {values['predicate']}.".replace("met the SLO", "passed")
         return f"{'; '.join(clauses)}. {choice}".strip()
 
-    def _misses(self, load: float | None, noun: str = "") -> list[str]:
-        """Return a clause for each configuration that missed an SLO at or below a load factor."""
-        clauses = []
-        for arm, capacity in self.capacities.items():
-            limit = min((each.limit for each in capacity.counted.values()), default=math.inf)
-            if limit < math.inf and (load is None or limit <= load):
-                where = "" if limit == load else f" {at_factors([limit])}"
-                clauses.append(
-                    f"{self._label(arm)} misses {self._mixes[arm].misses(limit, noun)}{where}"
-                )
-        if len(clauses) > _MOST_NAMED:
-            return [clauses[0], f"{len(clauses) - 1} other configurations miss an SLO too"]
+    def _limit(self, arm: Arm) -> float:
+        """Return the lowest load factor at which a configuration missed an SLO, or infinity."""
+        return min((each.limit for each in self.capacities[arm].counted.values()), default=math.inf)
+
+    def _missing(self, load: float = math.inf) -> list[Arm]:
+        """Return the configurations that missed an SLO at or below a load factor."""
+        limits = {arm: self._limit(arm) for arm in self._mixes}
+        return [arm for arm, limit in limits.items() if limit < math.inf and limit <= load]
+
+    def _miss(self, arm: Arm, noun: str = "", implied_load: float | None = None) -> str:
+        """Say in a clause which SLOs a configuration missed first, and where."""
+        limit, capacity = self._limit(arm), self.capacities[arm]
+        where = "" if limit == implied_load else f" {at_factors([limit])}"
+        if capacity.misses and capacity.best:
+            rounds = len(capacity.misses) + len(capacity.best)
+            where += f" in {len(capacity.misses)} of {rounds} rounds"
+        return f"{self._label(arm)} misses {self._mixes[arm].misses(limit, noun)}{where}"
+
+    def _misses(self, load: float = math.inf) -> list[str]:
+        """Return a headline's clauses on the misses at or below a load factor."""
+        missing = self._missing(load)
+        clauses = [self._miss(arm, implied_load=load) for arm in _named_in_headline(missing)]
+        if others := len(missing) - len(clauses):
+            clauses.append(f"{others} other configurations miss an SLO too")
         return clauses
 
     def _headline_of_misses(self, answer: Answer) -> str | None:
@@ -377,8 +398,8 @@ class MixScenario:
         if "misses_slo" not in standings or standings & {"ruled_out", "untested"}:
             return None
         if len(self._mixes) == 1 and not self._absent:
-            return f"{self._misses(None, ' SLO')[0]}."
-        misses = "; ".join(self._misses(None))
+            return f"{self._miss(self._missing()[0], ' SLO')}."
+        misses = "; ".join(self._misses())
         verb = "meets" if answer == "none_meets" else "is shown to meet"
         return f"No mode {verb} {self._slos()}: {misses}."
 
@@ -408,11 +429,13 @@ class MixScenario:
     def caveats(self) -> list[Caveat]:
         """The services that miss their SLO even alone, and those that lack a result alone."""
         caveats = []
+        # A search raises the load of a service alone until it misses, far above that of any mix.
+        highest = max((x for mix in self._mixes.values() for x in mix.loads), default=math.inf)
         for each in (each for each in self.results if each.arm.example.is_alone):
-            if missed := [load for load in each.points if each.met(load) is False]:
+            if missed := [x for x in each.points if x <= highest and each.met(x) is False]:
                 text = (
                     f"{each.name} misses its SLO even alone {at_factors(missed[:1])} "
-                    f"({each.why_missed(missed[0])}), so no sharing mode is likely to meet it."
+                    f"({each.why_missed(missed[0])}), so no mode is likely to meet it at that load."
                 )
                 caveats.append(Caveat("misses_alone", text))
         lacking: dict[str, set[float]] = defaultdict(set)
@@ -438,6 +461,10 @@ class MixScenario:
             )
 
 
+def _named_in_headline(missing: Sequence[Arm]) -> Sequence[Arm]:
+    return missing[:1] if len(missing) > _MOST_NAMED else missing
+
+
 def _in_words(row: ServiceResultRow) -> str:
     """Describe a row, as in "ITL p99 12 ms against a limit of 20 ms, and 6 ms alone"."""
     if row["metric"] == PROGRESS:
@@ -451,7 +478,7 @@ def _in_words(row: ServiceResultRow) -> str:
         return f"its {what} is {'excluded' if row['barred_by'] else 'not known'}"
     text = f"{what} {number(row['latency_ms'])} ms"
     if row["limit_ms"]:
-        text += f" against a limit of {row['limit_ms']:g} ms"
+        text += f" against a limit of {limit_text(row['limit_ms'])} ms"
     if row["alone_latency_ms"] is not None:
         text += f", and {number(row['alone_latency_ms'])} ms alone"
     return text

@@ -26,7 +26,7 @@ from cotenant.study.verdict.facts import FIGURES_OF_KIND, LATENCY_LABELS, PointF
 from cotenant.study.verdict.readings import DerivedReading, Readings, Series, estimate
 from cotenant.study.verdict.rows import ServiceResultRow, SloVerdictRow
 from cotenant.study.verdict.services import alone_of, load_alone
-from cotenant.study.verdict.wording import causes
+from cotenant.study.verdict.wording import causes, limit_text
 
 # The metric of a batch job's row, which has no latency.
 PROGRESS = "progress"
@@ -92,7 +92,7 @@ class ServiceResult:
         missed = [p for n in rounds or by_round for p in by_round[n] if self._misses(p)]
         too_slow = [
             f"{'' if name == 'latency' else LATENCY_LABELS[name] + ' '}p{self.percentile:g} "
-            f"{number(worst)} ms against {limit:g} ms"
+            f"{number(worst)} ms against {limit_text(limit)} ms"
             for name, limit in self.goal.limits_ms.items()
             if (worst := max(self._latency(point, name) or 0 for point in missed)) > limit
         ]

@@ -4,6 +4,7 @@ A service's part of a point has only its own tenants' metrics, requests and flag
 the comparisons and the history treat it like any other point, and no figure mixes two services.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -33,9 +34,9 @@ TENANT_COLUMNS = (
     *_OF_ONE_COPY,
 )
 # A service with one of these flags may have done less than its work, which favours its neighbours.
-_LIGHTER_LOAD = frozenset(
-    {"errors", "incomplete", "load_not_reached", "saturated_generator", "short_outputs"}
-)
+# The first two leave its own SLO to be judged, and the others exclude all its metrics.
+_STILL_JUDGED = ("errors", "short_outputs")
+_LIGHTER_LOAD = (*_STILL_JUDGED, "incomplete", "load_not_reached", "saturated_generator")
 # This flag says only that the rate of the service that it names is uncertain.
 _OWN_RATE = "short_window"
 
@@ -118,15 +119,19 @@ def _overlap_pct(point: PointFacts, latencies: Mapping[str, Latencies]) -> float
     """Return a lower bound of the percentage of a service's time in which all were under load.
 
     The point's own value is low as soon as one service has long requests. Another service can
-    have been at work outside the window only for as long as its own longest request took.
+    have been at work after the window only for as long as its own longest request took. Where
+    several services take requests, their cool-downs keep up the load for another window's length.
     """
     of_point: float | None = point.get("overlap_pct")
     if of_point is None or not latencies:
         return None
-    longest_ms = float(_of_successes(latencies, "latency_ms").max(initial=0))
-    outside_s = (longest_ms + (point.get("start_spread_ms") or 0)) / 1000
-    window_s = point.get("window_s")
-    return max(of_point, 100 * window_s / (window_s + outside_s)) if window_s else of_point
+    if not (window_s := point.get("window_s")):
+        return of_point
+    servers = {row["service"] for row in point.tenants.values() if row["kind"] != "batch"}
+    longest_s = float(_of_successes(latencies, "latency_ms").max(initial=0)) / 1000
+    loaded_s = window_s + (min(longest_s, window_s) if len(servers) > 1 else 0)
+    at_work_s = (point.get("start_spread_ms") or 0) / 1000 + window_s + longest_s
+    return max(of_point, float(100 * loaded_s / at_work_s))
 
 
 def _flags(point: PointFacts, service: str) -> dict[str, str]:
@@ -136,13 +141,25 @@ def _flags(point: PointFacts, service: str) -> dict[str, str]:
     """
     flags: dict[str, str] = {}
     for flag, reason in sorted((point.get("flag_reasons") or {}).items()):
-        named = {
-            row["service"]
-            for tenant, row in point.tenants.items()
-            if f"({tenant}): " in reason or f"; {row['service']}: " in f"; {reason}"
-        }
+        named = _services_named(reason, point)
         if not named or service in named or flag not in (*_LIGHTER_LOAD, _OWN_RATE):
             flags[flag] = reason
-        elif flag != _OWN_RATE:
+        is_excluded = flag in flags and flag not in _STILL_JUDGED
+        if flag in _LIGHTER_LOAD and named - {service} and not is_excluded:
             flags.setdefault(NEIGHBOUR_LOAD, reason)
     return flags
+
+
+def _services_named(reason: str, point: PointFacts) -> set[str]:
+    """Return the services that the parts of a reason begin with, as in "chat (tenant-1): ...".
+
+    The longest label is tried first, since one service's name may contain another's.
+    """
+    services = {
+        label: row["service"]
+        for tenant, row in point.tenants.items()
+        for label in (row["service"], f"{row['service']} ({tenant})")
+    }
+    labels = "|".join(map(re.escape, sorted(services, key=len, reverse=True)))
+    found = re.findall(f"(?:^|; )({labels}): ", reason) if services else []
+    return {services[label] for label in found}

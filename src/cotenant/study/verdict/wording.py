@@ -89,6 +89,11 @@ def at_factors(factors: Iterable[float]) -> str:
     return f"at {'' if numbers == ['1'] else f'{listed(numbers)} times '}the stated load"
 
 
+def limit_text(limit_ms: float) -> str:
+    """Write a limit with all its digits, grouped like those of the latency beside it."""
+    return f"{limit_ms:,.12g}"
+
+
 def causes(flags: Iterable[str]) -> str:
     """Put audit flags into words that can follow "because", such as "requests failed"."""
     return listed(

@@ -129,7 +129,7 @@ views:
         without a price, or if the throughput is excluded.
       overlap_pct: >-
         The percentage of the time from the first start to the last finish in which every tenant had
-        begun and none had finished.
+        begun and none had finished. The cool-downs of services count in the audit, but not here.
       cache_hit_pct: The percentage of prompt tokens that were read from the prefix cache.
       generator_busy_pct: The percentage of one core that the load generator's busiest process used.
       send_lag_p99_ms: 99th percentile of the time by which requests were sent later than due.
