@@ -87,11 +87,11 @@ def checked_address(url: str) -> str:
 
 
 def owners_engine(url: str) -> Engine:
-    """Return an engine for a user's URL, after checking that it can read the private tables."""
+    """Return an engine for a user's URL, after checking that it can read the newest table."""
     address = checked_address(url)
     try:
         with psycopg.connect(address) as connection:
-            connection.execute("SELECT FROM store.simulations LIMIT 0")
+            connection.execute("SELECT FROM store.service_results LIMIT 0")
     except psycopg.errors.InsufficientPrivilege:
         raise InputError("this needs the warehouse's owner in COTENANT_WAREHOUSE_URL") from None
     except psycopg.errors.UndefinedTable:

@@ -9,8 +9,9 @@ from uuid import UUID
 import psycopg
 import pytest
 
+from cotenant.common.errors import CotenantError
 from cotenant.exchange.upgrade import migrate
-from cotenant.warehouse.connection import engine_at
+from cotenant.warehouse.connection import engine_at, owners_engine
 from tests.support.databases import new_database
 from tests.support.stored_run import rows_at
 
@@ -64,6 +65,8 @@ def upgraded(state, revision):
             for name, columns in relations
         ]
         before = {query: connection.execute(query).fetchall() for query in queries}
+    with pytest.raises(CotenantError, match="earlier version"):
+        owners_engine(url)
     migrate(engine_at(url))
     return url, before
 

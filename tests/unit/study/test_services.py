@@ -426,6 +426,12 @@ def test_a_running_servers_cache_hits_exclude_only_prompts_it_may_have_seen(sett
     assert bool(flag["bars"]) == is_excluded
 
 
+@pytest.mark.parametrize("is_forced", [True, False])
+def test_replies_of_natural_length_are_a_caveat(is_forced):
+    made = external(run("a", point(10), settings={"force_output_length": is_forced}))
+    assert ("natural_length" in codes(judged(made))) != is_forced
+
+
 def test_running_servers_are_judged_with_a_caveat():
     for made in (run("a", point(10)), deployed("a", BOTH, {1: (100, 100)})):
         found = judged(external(made), slo_ttft_ms=200)

@@ -132,6 +132,12 @@ def _origin_caveats(runs: Sequence[RunFacts]) -> Iterator[Caveat]:
             "These servers were already running. Their sharing mode, their device and what else "
             "ran on it were not verified, so no ranking or plan uses these results.",
         )
+    if any(run.is_external and run.settings.get("force_output_length") is False for run in runs):
+        yield Caveat(
+            "natural_length",
+            "Replies ended where the model ended them, so output_tokens was only a limit. Their "
+            "rates and latencies do not compare with those of replies of a forced length.",
+        )
     if any(run.device_kind == "cpu" for run in runs):
         yield cpu_caveat()
 
