@@ -18,7 +18,7 @@ from cotenant.config.hub.names import parse_model_name
 from cotenant.config.hub.workloads import ModelReader
 from cotenant.config.probe_templates import Probe
 from cotenant.config.services import Kind
-from cotenant.config.site import EMBEDDED_GPU_SITE, EMBEDDED_SITE, Site
+from cotenant.config.site import EMBEDDED_GPU_SITE, EMBEDDED_SITE, BareSite, Site, parse_site
 from cotenant.config.templates import DeviceKind, Engine, Mode, Suite, Template, Workload
 from cotenant.config.traces import MAX_TRACE_BYTES, TraceRequest, parse_trace
 
@@ -31,6 +31,7 @@ _FOLDERS: dict[type[Template], str] = {
     Workload: "workloads",
     Suite: "suites",
     Site: "sites",
+    BareSite: "sites",
     Probe: "probes",
 }
 # A workload's file may leave these keys out. The values only let the rest of it be checked.
@@ -72,6 +73,8 @@ def _parsed(kind: type[Template], name: str, path: Path, content: bytes) -> tupl
     if canonical(stated := data.pop("name", name)) != canonical(name):
         raise InputError(f"{path}: it says 'name: {stated}', but the file's name counts")
     digest = hashlib.sha256(content).hexdigest()
+    if issubclass(kind, BareSite):
+        return parse_site({"name": name, **data}, str(path)), digest
     if kind is not Workload:
         return kind.parse({"name": name, **data}, str(path)), digest
     given = {canonical(key) for key in data}
@@ -147,7 +150,8 @@ class Catalogue:
         What a workload's file leaves out has no meaningful value.
         """
         template, _ = self._load(kind, name)
-        assert isinstance(template, kind)
+        if not isinstance(template, kind):
+            raise InputError(f"the site {template.name} has no node, and only lists endpoints")
         return template
 
     def model_name(self, model: object) -> str:
@@ -226,10 +230,10 @@ class Catalogue:
         templates = []
         for name, path in sorted(self._files(kind).items()):
             try:
-                templates.append(cast(T, self._read(kind, name, path)[0]))
+                templates.append(self._read(kind, name, path)[0])
             except InputError as error:
                 logger.warning("Left out: %s", error)
-        return templates
+        return [each for each in templates if isinstance(each, kind)]
 
     def fingerprints(self, *templates: Template) -> dict[str, str]:
         """Return, by path, the SHA-256 of the exact bytes that each template was read from.
@@ -294,10 +298,11 @@ class Catalogue:
             return None
         if (data := self._site_elsewhere(name)) is None:
             return None
-        site = Site.parse({**data, "name": name}, f"the connection of the site {name}")
+        site = parse_site({**data, "name": name}, f"the connection of the site {name}")
         return site, hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
 
     def _load(self, kind: type[Template], spelling: object) -> tuple[Template, str]:
+        kind = Site if kind is BareSite else kind
         if kind is Site and (found := self._load_elsewhere(spelling)):
             return found
         files = self._files(kind)

@@ -341,10 +341,28 @@ def _default_plugins() -> dict[str, dict[str, str]]:
     return {NVIDIA_PLUGIN: {stock: "true", "gpu": "off"}, "hami": {stock: "false", "gpu": "on"}}
 
 
-class Site(Template):
-    """Describes where jobs run: a cluster connection, a namespace, and a node with its devices."""
+class BareSite(Template):
+    """The part of a site that needs no cluster. A site that lists endpoints may have no more."""
 
     description: str = ""
+    # Patterns of the workloads, hub ids and folders that a trigger may name. None allows all.
+    allowed_models: list[Annotated[str, Field(min_length=1, max_length=300)]] | None = None
+    # Servers that already run, by name. The DAG measure_endpoints can load only these.
+    endpoints: Endpoints = Field(default_factory=dict)
+
+    def require_allowed(self, model: str) -> None:
+        """Refuse a workload's name, a hub id or a folder that `allowed_models` does not match."""
+        patterns = self.allowed_models
+        if patterns is not None and not any(_matches(model, each.strip()) for each in patterns):
+            raise InputError(
+                f"model: the site {self.name} does not allow {model}. Its `allowed_models` are: "
+                f"{', '.join(patterns) or 'none'}"
+            )
+
+
+class Site(BareSite):
+    """Describes where jobs run: a cluster connection, a namespace, and a node with its devices."""
+
     kubernetes_conn_id: str = CLUSTER_CONN_ID
     namespace: str = Field(pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$", max_length=63)
     # If it is left out, `node_selector` chooses the node whenever a study or a lone run starts.
@@ -360,10 +378,6 @@ class Site(Template):
     # Local copies of models, by hub name. A workload uses a copy only if it names the same
     # revision.
     models: dict[str, ModelFiles] = Field(default_factory=dict)
-    # Patterns of the workloads, hub ids and folders that a trigger may name. None allows all.
-    allowed_models: list[Annotated[str, Field(min_length=1, max_length=300)]] | None = None
-    # Servers that already run, by name. The DAG measure_endpoints can load only these.
-    endpoints: Endpoints = Field(default_factory=dict)
     # What the node cannot do, each with the reason.
     lacks: dict[Capability, str] = Field(default_factory=dict)
 
@@ -465,15 +479,6 @@ class Site(Template):
             image=override.image or default.image, program=override.program or default.program
         )
 
-    def require_allowed(self, model: str) -> None:
-        """Refuse a workload's name, a hub id or a folder that `allowed_models` does not match."""
-        patterns = self.allowed_models
-        if patterns is not None and not any(_matches(model, each.strip()) for each in patterns):
-            raise InputError(
-                f"model: the site {self.name} does not allow {model}. Its `allowed_models` are: "
-                f"{', '.join(patterns) or 'none'}"
-            )
-
     @property
     def is_embedded(self) -> bool:
         """Whether the node is this machine's own, whose user may name any folder."""
@@ -490,6 +495,13 @@ class Site(Template):
         if self.device.kind == "gpu":
             return False
         return not self.load_cores or not set(self.load_cores).isdisjoint(self.device.cores)
+
+
+def parse_site(data: dict[str, Any], source: str) -> BareSite:
+    """Return a `Site`, or a `BareSite` if it lists endpoints and says nothing of a cluster."""
+    keys = set(map(canonical, data))
+    is_bare = "endpoints" in keys and keys <= BareSite.model_fields.keys()
+    return (BareSite if is_bare else Site).parse(data, source)
 
 
 def _matches(model: str, pattern: str) -> bool:

@@ -38,6 +38,8 @@ class KeyFilter:
         for key in sorted(set(filter(None, keys)), key=len, reverse=True):
             # JSON may put backslashes before a slash.
             pattern = re.escape(key.encode()).replace(b"/", rb"\\*/")
+            # After this word, even a short key is no measured value.
+            self._distinct.append(re.compile(rb"(?<=Bearer )" + pattern + rb"(?!\w)"))
             if len(key) >= _DISTINCT_KEY_LENGTH and not key.isdecimal():
                 self._distinct.append(re.compile(pattern))
             else:

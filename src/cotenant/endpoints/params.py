@@ -15,8 +15,8 @@ from cotenant.config.fields import as_list
 from cotenant.config.identity import UNKNOWN_DEVICE
 from cotenant.config.params import GPU_ONLY_PARAMS, PROBE_PARAMS, Name, RunParams
 from cotenant.config.service_files import given_services
-from cotenant.config.services import Service
-from cotenant.config.site import Site
+from cotenant.config.services import Kind, Service
+from cotenant.config.site import BareSite
 from cotenant.config.templates import Suite
 
 # These say how cotenant deploys its own servers, or what it does to them.
@@ -39,11 +39,12 @@ _FILLERS |= dict.fromkeys(
 class MeasureParams(Model):
     """The params that a measurement of running servers adds to those of a run."""
 
-    force_output_length: bool = Field(
-        default=True,
+    force_output_length: bool | None = Field(
+        default=None,
         title="Force the length of replies",
         description="Whether chat requests carry ignore_eos and min_tokens. Without them, Output "
-        "tokens is only a limit, and replies end where the model ends them.",
+        "tokens is only a limit, and replies end where the model ends them. If empty: they are "
+        "sent if every chat server obeys them.",
     )
     device: str = Field(
         default=UNKNOWN_DEVICE,
@@ -77,11 +78,11 @@ class MeasureRequest(NamedTuple):
     options: MeasureParams
     # The given params of a run, which can be completed only once the servers have been asked.
     given: Mapping[str, Any]
-    site: Site | None = None
+    site: BareSite | None = None
 
 
 def measure_request(
-    endpoints: Sequence[Endpoint], given: Mapping[str, Any], site: Site | None = None
+    endpoints: Sequence[Endpoint], given: Mapping[str, Any], site: BareSite | None = None
 ) -> MeasureRequest:
     """Check the params as far as is possible without the servers, or raise `InputError`."""
     if len(endpoints) > MAX_ENDPOINTS:
@@ -117,7 +118,7 @@ def site_request(catalogue: Catalogue, given: Mapping[str, Any]) -> MeasureReque
             "use: cotenant measure URL"
         )
     named = SiteParams.parse(naming, "bad param")
-    site = catalogue.get(Site, named.site) if named.site else _only_site(catalogue)
+    site = catalogue.get(BareSite, named.site) if named.site else _only_site(catalogue)
     if not site.endpoints:
         raise InputError(f"the site {site.name} lists no `endpoints`; its owner can add them")
     if not named.endpoints and len(site.endpoints) > 1:
@@ -126,9 +127,26 @@ def site_request(catalogue: Catalogue, given: Mapping[str, Any]) -> MeasureReque
     endpoints = [site.endpoints[name] for name in names or site.endpoints]
     request = measure_request(endpoints, {k: v for k, v in given.items() if k not in naming}, site)
     # The servers are tried only by a later task, and these need none.
-    stated_services(catalogue, request)
+    for model, _ in stated_models(catalogue, request):
+        if model:
+            site.require_allowed(model)
     measuring_suite(catalogue, request)
     return request
+
+
+def stated_models(
+    catalogue: Catalogue, request: MeasureRequest
+) -> list[tuple[str | None, Kind | None]]:
+    """Return the model and the kind that the user has stated for each server, or None for each."""
+    given = request.given
+    models = given.get("models") or [given.get("model", ANY_MODEL)] * len(request.endpoints)
+    services = [each for each in stated_services(catalogue, request) for _ in range(each.count)]
+    return [
+        (next((name for name in (each.model, model) if name != ANY_MODEL), None), each.kind)
+        for each, model in zip(
+            services or [Service(model=ANY_MODEL)] * len(models), models, strict=True
+        )
+    ]
 
 
 def stated_services(catalogue: Catalogue, request: MeasureRequest) -> list[Service]:
@@ -155,12 +173,12 @@ def measuring_suite(catalogue: Catalogue, request: MeasureRequest) -> Suite:
     if suite.faults or suite.published or suite.request_counts:
         raise InputError(f"suite: {suite.name} needs servers that cotenant starts itself")
     unused = dict.fromkeys(("model", "models", "engine", "gpus", "context_tokens"))
-    forced = {"force_output_length": request.options.force_output_length}
+    forced = {"force_output_length": request.options.force_output_length is not False}
     return suite.model_copy(update=unused | forced)
 
 
-def _only_site(catalogue: Catalogue) -> Site:
-    sites = [site for site in catalogue.readable(Site) if site.endpoints]
+def _only_site(catalogue: Catalogue) -> BareSite:
+    sites = [site for site in catalogue.readable(BareSite) if site.endpoints]
     with suppress(ValueError):
         [site] = sites
         return site

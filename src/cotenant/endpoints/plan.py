@@ -134,8 +134,8 @@ def plan_measurement(
                 "own, as in services='[{concurrency: 2}, {rate: 5}]'"
             )
         services = [Service(model=ANY_MODEL)] * count
-        given.pop("models", None)
     if services:
+        given = {name: value for name, value in given.items() if name not in ("model", "models")}
         given["services"] = _with_models(services, servers)
     else:
         given |= {"tenants": count, "model": models[0]}
@@ -143,12 +143,14 @@ def plan_measurement(
         if min(suite.concurrency) < count:
             # A suite's levels are totals, which would leave some of the servers idle.
             factor = -(-count // min(suite.concurrency))
-            given.setdefault("concurrency", [level * factor for level in suite.concurrency])
+            levels = [level * factor for level in suite.concurrency]
+            suite = suite.model_copy(update={"concurrency": levels})
     templates = _Placeholders(catalogue, suite, servers)
     plan = plan_run(templates, EXTERNAL_MODE, given | {"site": EXTERNAL_MODE})
     own = {
         "servers": [server.model_dump() for server in servers],
-        "measuring": request.options.model_dump(),
+        "measuring": request.options.model_dump()
+        | {"force_output_length": suite.force_output_length},
         "site_name": request.site and request.site.name,
         "is_seed_drawn": "seed" not in request.given,
     }

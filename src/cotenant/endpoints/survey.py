@@ -18,14 +18,10 @@ from cotenant.config.hub.folder import read_folder
 from cotenant.config.hub.kinds import detect_kind
 from cotenant.config.hub.names import ModelName
 from cotenant.config.services import KINDS, Kind
-from cotenant.config.site import Site
+from cotenant.config.site import BareSite, Site
 from cotenant.endpoints.client import ServerClient
-from cotenant.endpoints.params import ANY_MODEL, MeasureRequest, measuring_suite, stated_services
-from cotenant.endpoints.plan import (
-    ExternalPlan,
-    Server,
-    plan_measurement,
-)
+from cotenant.endpoints.params import MeasureRequest, measuring_suite, stated_models
+from cotenant.endpoints.plan import ExternalPlan, Server, plan_measurement
 
 logger = logging.getLogger(__name__)
 # Given a model's own tokenizer, if it is known, this returns that or else the default one.
@@ -41,6 +37,8 @@ _UNNAMED = "default"
 _SHORT_QUESTION = "Answer with the one word yes."
 _TRIAL_TOKENS = 32
 _UNFORCED = "To measure replies of their natural length, set force_output_length=false"
+_APPROXIMATE = "its model's tokenizer is not known, so the lengths of prompts are approximate"
+_NATURAL_LENGTH = "So all replies have their natural length, and output_tokens is only a limit."
 
 
 def plan_for_servers(
@@ -50,26 +48,28 @@ def plan_for_servers(
     choose_tokenizer: ChooseTokenizer,
 ) -> ExternalPlan:
     """Try each server, and return the run's plan. Raise `InputError` if a server will not do."""
-    given, count = request.given, len(request.endpoints)
     timeout_s = measuring_suite(catalogue, request).request_timeout_s
-    services = [each for each in stated_services(catalogue, request) for _ in range(each.count)]
-    models = given.get("models") or [given.get("model", ANY_MODEL)] * count
-    stated = [(each.model, each.kind) for each in services] or [(name, None) for name in models]
     surveys = [
         _Survey(endpoint, key, timeout_s)
         for endpoint, key in zip(request.endpoints, keys, strict=True)
     ]
     look_up = cache(partial(_look_up, catalogue, request.site))
     servers = [
-        survey.identify(None if model == ANY_MODEL else model, kind, look_up, choose_tokenizer)
-        for survey, (model, kind) in zip(surveys, stated, strict=True)
+        survey.identify(model, kind, look_up, choose_tokenizer)
+        for survey, (model, kind) in zip(surveys, stated_models(catalogue, request), strict=True)
     ]
     plan = plan_measurement(catalogue, request, servers)
     for index, (survey, server) in enumerate(zip(surveys, servers, strict=True)):
-        if server.kind == "chat":
-            tokens = min(_TRIAL_TOKENS, plan.for_tenant_at(index).params.output_tokens)
-            survey.check_chat(server.model, tokens, plan.suite.force_output_length)
         logger.info("%s serves the %s model %s", server.url, server.kind, server.model)
+        if server.kind != "chat":
+            continue
+        tokens = min(_TRIAL_TOKENS, plan.for_tenant_at(index).params.output_tokens)
+        if why := survey.check_chat(server.model, tokens, plan.suite.force_output_length):
+            if request.options.force_output_length:
+                raise InputError(f"{server.url}: {why}\n{_UNFORCED}")
+            logger.warning("%s: %s\n%s", server.url, why, _NATURAL_LENGTH)
+            options = request.options.model_copy(update={"force_output_length": False})
+            plan = plan_measurement(catalogue, request._replace(options=options), servers)
     return plan
 
 
@@ -89,12 +89,13 @@ class _KnownModel(NamedTuple):
     tokenizer: str
 
 
-def _look_up(catalogue: Catalogue, site: Site | None, name: str) -> _KnownModel | None:
+def _look_up(catalogue: Catalogue, site: BareSite | None, name: str) -> _KnownModel | None:
     """Return what is known of a workload, hub id or folder, or None if it cannot be read."""
     with suppress(CotenantError):
-        if name.startswith("/") and site is None:
-            return _KnownModel(name, detect_kind(read_folder(name)), name)
-        found = catalogue.workload(name, site)
+        if name.lstrip().startswith("/"):
+            # For a trigger, a path is only a served name, and leads to no folder of the worker.
+            return None if site else _KnownModel(name, detect_kind(read_folder(name)), name)
+        found = catalogue.workload(name, site if isinstance(site, Site) else None)
         own = found.tokenizer or str(ModelName(found.model, found.revision))
         return _KnownModel(found.model, found.kind, own)
     return None
@@ -143,38 +144,45 @@ class _Survey:
                     names = ", ".join(each.name for each in listing)
                     logger.warning("%s takes %s, but lists only %.200s", self._url, model, names)
                 own = known.tokenizer if known and each != "transcription" else None
+                tokenizer = self._endpoint.tokenizer or choose_tokenizer(own)
+                if tokenizer not in (own, self._endpoint.tokenizer) and each != "transcription":
+                    logger.info("%s: %s", self._url, _APPROXIMATE)
                 return Server(
                     url=self._url,
                     model=entry.name,
                     kind=each,
-                    tokenizer=self._endpoint.tokenizer or choose_tokenizer(own),
+                    tokenizer=tokenizer,
                     context_tokens=entry.context_tokens,
                 )
         hint = "" if model or listing else "\nIt lists no model, so name one: --set model=NAME"
         raise self._refusal("it serves no trial request.\n  " + "\n  ".join(reasons) + hint)
 
-    def check_chat(self, model: str, tokens: int, is_forced: bool) -> None:
-        """Send a request like the load's, and refuse a reply that could not be counted or timed."""
+    def check_chat(self, model: str, tokens: int, is_forced: bool) -> str | None:
+        """Send a request like the load's, and refuse a reply that could not be counted or timed.
+
+        With `is_forced`, return why the server's replies cannot be forced to a length, or None.
+        """
         fields: dict[str, object] = {"stream_options": {"include_usage": True}}
         fields |= {"ignore_eos": True, "min_tokens": tokens} if is_forced else {}
         status, body = self._chat(model, tokens, fields)
-        text = body.decode(errors="replace")
         if status != HTTPStatus.OK:
-            remedy = f"\n{_UNFORCED}" if is_forced else ""
-            raise self._refusal(
-                f"it rejects a request with {', '.join(fields)}: HTTP {status}: {text:.200}{remedy}"
-            )
+            said = f"HTTP {status}: {body.decode(errors='replace'):.200}"
+            if is_forced:
+                self.check_chat(model, tokens, is_forced=False)
+                return f"it rejects ignore_eos or min_tokens: {said}"
+            raise self._refusal(f"it rejects stream_options, which asks for a token count: {said}")
         if not (events := list(_events(body))):
             raise self._refusal("it does not stream its replies, so no token can be timed")
+        if not any(str(each.get("object")).startswith("chat.completion") for each in events):
+            raise self._refusal('AIPerf reads only events with "object": "chat.completion.chunk"')
         usages = [each["usage"] for each in events if isinstance(each.get("usage"), dict)]
         if not isinstance(count := usages and usages[-1].get("completion_tokens"), int):
             raise self._refusal("it ignores stream_options, and so gives no count of its tokens")
         if count > MAX_OUTPUT_FRACTION * tokens + 1:
             raise self._refusal(f"it ignores max_tokens: asked for {tokens}, it wrote {count}")
         if is_forced and count < MIN_OUTPUT_FRACTION * tokens:
-            raise self._refusal(
-                f"it ignores ignore_eos: asked for {tokens} tokens, it wrote {count}. {_UNFORCED}"
-            )
+            return f"it ignores ignore_eos: asked for {tokens} tokens, it wrote {count}."
+        return None
 
     def exchange(
         self, path: str, body: bytes | None, content_type: str = "application/json"

@@ -19,6 +19,7 @@ from cotenant.common.errors import CotenantError, InputError
 from cotenant.common.files import whole_folder
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.secrets import PLACEHOLDER, credentials_for_placeholders
+from cotenant.config.services import KINDS
 from cotenant.exchange.bundle import contents as layout
 from cotenant.exchange.bundle.contents import (
     STORED,
@@ -276,7 +277,8 @@ def _private_texts(
     contents: Contents, stored: _StoredRows, raw_files: list[tuple[Row, Path]], anonymise: bool
 ) -> PrivateTexts:
     """Collect the secrets, host names and GPU UUIDs in all of a bundle's tables and raw files."""
-    found = PrivateTexts()
+    # A server's host is often named after its kind, as chat.models.svc is.
+    found = PrivateTexts(labels={*KINDS, "services"})
     for name in contents.tables:
         found.search(contents.rows(name))
     for rows in stored.distinct_texts(device_samples):

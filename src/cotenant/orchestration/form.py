@@ -25,6 +25,7 @@ from cotenant.config.params import (
 from cotenant.config.probe_templates import Probe, Shape
 from cotenant.config.prompt_files import dataset_names
 from cotenant.config.service_files import service_file_names
+from cotenant.config.services import MAX_INPUTS
 from cotenant.config.site import EMBEDDED_SITE, Site
 from cotenant.config.templates import DeviceKind, Engine, Mode, Option, Suite, Template, Workload
 from cotenant.orchestration.modes import chosen_modes
@@ -254,6 +255,7 @@ def _run_fields(catalogue: Catalogue, device_kind: DeviceKind | None) -> dict[st
     for name, types in _PLAINLY_TYPED.items():
         texts = {key: fields[name][key] for key in ("title", "description", "default")}
         fields[name] = texts | {"type": types}
+    fields["inputs"] |= {"minimum": 1, "maximum": MAX_INPUTS}
     fields["services"]["format"] = "multiline"
     # Airflow's switch cannot be empty.
     fields["prefix_caching"]["examples"] = ["true", "false"]

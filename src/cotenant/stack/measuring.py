@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 from cotenant.benchmark.plan.settings import DEFAULT_MODEL
@@ -19,17 +20,31 @@ from cotenant.endpoints.survey import plan_for_servers
 from cotenant.stack.cache import cached_folder
 from cotenant.stack.model_files import download
 from cotenant.stack.pod_software import aiperf_python
+from cotenant.stack.processes import run_checked
 
 logger = logging.getLogger(__name__)
 _TOKENIZER = "tokenizer.json"
 _TOKENIZER_FILES = (_TOKENIZER, "tokenizer_config.json", "special_tokens_map.json", "config.json")
+# The name of a tokenizer that is trained on the text from which AIPerf cuts its prompts. With this
+# vocabulary, it divides that text into about as many tokens as the default model's does.
+_TRAINED = "offline"
+_TRAINING = """
+import importlib.resources, json, pathlib, tokenizers
+text = importlib.resources.files("aiperf") / "dataset/generator/assets/shakespeare.txt"
+made = tokenizers.ByteLevelBPETokenizer()
+lines = [" " + line.strip() for line in text.read_text().splitlines()]
+made.train_from_iterator(lines, 6000, show_progress=False, special_tokens=["</s>"])
+made.save("tokenizer.json")
+config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}
+pathlib.Path("tokenizer_config.json").write_text(json.dumps(config))
+"""
 
 
 def prepare_measurement(
     catalogue: Catalogue, request: MeasureRequest, keys: Sequence[str | None]
 ) -> Measurement:
     """Try the servers, plan their load, and install whatever is missing. No load is sent."""
-    plan = plan_for_servers(catalogue, request, keys, _choose_tokenizer)
+    plan = plan_for_servers(catalogue, request, keys, cache(_choose_tokenizer))
     access = {
         tenant.name: TenantAccess(key, _tokenizer_folder(server.tokenizer))
         for tenant, server, key in zip(plan.tenants, plan.servers, keys, strict=True)
@@ -50,20 +65,26 @@ def _python() -> Path:
 
 
 def _choose_tokenizer(own: str | None) -> str:
-    """Return a model's own tokenizer if it can be had, or else that of the default model."""
-    if own:
-        try:
-            _tokenizer_folder(own)
-        except CotenantError as error:
-            logger.warning("The prompts are made with a default tokenizer: %s", error)
-        else:
-            return own
+    """Return a model's own tokenizer, or else the default model's, or one that needs no hub."""
     default = Catalogue([bundled_folder()]).get(Workload, DEFAULT_MODEL)
-    return str(ModelName(default.model, default.revision))
+    for name in filter(None, (own, str(ModelName(default.model, default.revision)))):
+        try:
+            _tokenizer_folder(name)
+        except CotenantError as error:
+            logger.warning("%s", error)
+        else:
+            return name
+    return _TRAINED
+
+
+def _train_tokenizer(folder: Path) -> None:
+    run_checked([_python(), "-c", _TRAINING], cwd=folder)
 
 
 def _tokenizer_folder(name: str) -> Path:
     """Return the folder of a tokenizer, which is downloaded on first use if `name` is a hub id."""
+    if name == _TRAINED:
+        return cached_folder("tokenizer", _TRAINING, "Making a tokenizer", _train_tokenizer)
     if (named := parse_model_name(name)) is None:
         raise InputError(f"tokenizer: {name!r:.80} is neither a hub id (org/name) nor a folder")
 
@@ -76,7 +97,7 @@ def _tokenizer_folder(name: str) -> Path:
         try:
             source = checked(download(named.location, named.revision, _TOKENIZER_FILES))
         except CotenantError as error:
-            raise InputError(f"{error}\nAnother tokenizer, or a folder, can be named.") from None
+            raise InputError(str(error)) from None
         for file in (file for file in _TOKENIZER_FILES if (source / file).exists()):
             shutil.copyfile(source / file, folder / file)
 

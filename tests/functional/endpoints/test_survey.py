@@ -4,9 +4,10 @@ import json
 import socket
 
 import pytest
+import yaml
 
 from cotenant.common.errors import InputError
-from cotenant.config.catalogue import Catalogue, bundled_folder
+from cotenant.config.catalogue import Catalogue, bundled_folder, usual_sites
 from cotenant.config.endpoints import Endpoint
 from cotenant.endpoints.client import KeyFilter
 from cotenant.endpoints.params import measure_request, site_request
@@ -115,9 +116,8 @@ def test_requests_longer_than_the_servers_context_are_refused():
     ("server", "words"),
     [
         ({"key": "another-key"}, "refuses the API key"),
-        ({"tokens": 2}, "ignores ignore_eos"),
         ({"tokens": 100}, "ignores max_tokens"),
-        ({"rejects": ["min_tokens"]}, "force_output_length=false"),
+        ({"rejects": ["stream_options"]}, "rejects stream_options"),
         ({"fails": lambda _: True}, "HTTP 500"),
         ({"models": ["${KEY_OF_TENANT_1}"]}, "cannot be used"),
     ],
@@ -133,9 +133,23 @@ def test_a_server_that_cannot_be_measured_is_refused_with_the_cause(
     assert "canary" not in err
 
 
-def test_replies_of_natural_length_need_no_extra_fields():
-    with server_of(tokens=2, rejects=["min_tokens", "ignore_eos"]) as server:
-        assert not planned(server.url, force_output_length=False).suite.force_output_length
+@pytest.mark.parametrize("behaviour", [{"tokens": 2}, {"rejects": ["min_tokens", "ignore_eos"]}])
+def test_replies_have_their_natural_length_if_a_server_cannot_be_forced(behaviour, caplog):
+    with server_of() as obedient, server_of(**behaviour) as server:
+        assert planned(obedient.url).settings["force_output_length"] is True
+        asked = planned(obedient.url, server.url, force_output_length="false")
+        assert "natural length" not in caplog.text
+        plan = planned(obedient.url, server.url)
+        with pytest.raises(InputError, match="force_output_length=false"):
+            planned(server.url, force_output_length=True)
+    assert (plan.suite.force_output_length, plan.settings["force_output_length"]) == (False, False)
+    assert plan.settings == asked.settings
+    assert "natural length" in caplog.text
+
+
+def test_a_service_that_names_no_model_has_the_runs():
+    with server_of(models=["a", "b"]) as server:
+        assert planned(server.url, model="b", services=[{"rate": 2}]).service_at(0).model == "b"
 
 
 def test_no_key_follows_a_redirect_and_no_other_key_is_sent(cotenant, monkeypatch):
@@ -194,6 +208,31 @@ def test_a_key_is_removed_from_errors_and_no_measured_value_changes():
     assert json.loads(KeyFilter(["1", KEY, None]).from_results(escaped)) == record | {
         "error": {"message": "bad [API key], [API key]", "code": 401}
     }
+    assert KeyFilter(["1"]).from_results(b'["Bearer 1", 1]') == b'["Bearer [API key]", 1]'
+
+
+def test_a_site_of_endpoints_needs_no_node_and_is_offered_for_no_other_run(own_templates):
+    own_templates("sites/ours.yaml", "endpoints: {chat: 'chat:8000'}\nallowed_models: [small]")
+    request = site_request(catalogue := Catalogue(), {"model": "small"})
+    assert (request.site.name, request.endpoints[0].url) == ("ours", "http://chat:8000")
+    assert usual_sites(catalogue, None) == ["embedded"]
+    with pytest.raises(InputError, match="has no node"):
+        catalogue.located_site("ours")
+    for given in ({"model": "dear"}, {"models": ["dear"]}, {"services": [{"model": "dear"}]}):
+        with pytest.raises(InputError, match="does not allow dear"):
+            site_request(catalogue, given)
+
+
+def test_a_triggers_model_leads_to_no_folder_of_the_worker(own_templates, tmp_path, monkeypatch):
+    read = []
+    monkeypatch.setattr("cotenant.config.hub.workloads.read_folder", lambda *it: read.append(it))
+    example = yaml.safe_load((bundled_folder() / "sites/example.yaml").read_text())
+    with server_of(models=[str(tmp_path)]) as server:
+        own = {"endpoints": {"chat": server.url}, "host_paths": [str(tmp_path)]}
+        own_templates("sites/lab.yaml", yaml.safe_dump(example | own))
+        request = site_request(Catalogue(), {"model": str(tmp_path)})
+        [found] = plan_for_servers(Catalogue(), request, [None], lambda own: own or "none").servers
+    assert (found.model, found.tokenizer, read) == (str(tmp_path), "none", [])
 
 
 def test_a_trigger_can_name_only_the_endpoints_of_a_site(cotenant, own_templates):

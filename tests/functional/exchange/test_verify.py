@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from cotenant.common.errors import InputError
-from cotenant.exchange.bundle.table_files import CsvCheck, TableData, write_table
+from cotenant.exchange.bundle.contents import STORED, table_file
+from cotenant.exchange.bundle.table_files import CsvCheck, TableData, read_parquet, write_table
 from cotenant.exchange.verify.bundle import verify_bundle
 from cotenant.warehouse.tables import runs
 from tests.support.bundles import edit_table, raised, reseal, sha256
@@ -147,3 +148,15 @@ def test_a_cell_stays_one_cell_and_no_formula_in_a_bundles_csv(tmp_path):
     for start, matches in ((b"a", True), (b"b", False)):
         path.write_bytes(b"failure\n" + start + b"\r=cmd()\n'=cmd()\n")
         assert check.matches(path) is matches
+
+
+@pytest.mark.parametrize(
+    ("table", "column"), [("fault_trials", "offender_service"), ("fault_neighbours", "service")]
+)
+def test_a_fault_cannot_be_put_down_to_another_service(bundle, table, column):
+    stored, path = STORED[table], bundle / table_file(table)
+    data = read_parquet(stored, path)
+    rows = [row | {column: "another"} for row in data.rows]
+    write_table(stored, [*data.columns, column], [rows], path)
+    reseal(bundle)
+    assert f"{table}.parquet: {column} of" in problems(bundle)

@@ -60,7 +60,7 @@ def test_the_form_of_measure_endpoints_takes_names_and_nothing_about_deploying(d
     assert not {"url", "share", "engine", "faults", "tenants"} & set(dag.params)
     sent = {name: dag.params.get_param(name).resolve() for name in dag.params}
     untouched = chosen_by_user(sent, dag.params.dump())
-    assert untouched == {"endpoints": [], "force_output_length": True, "device": "unknown"}
+    assert untouched == {"endpoints": [], "device": "unknown"}
 
 
 def test_a_users_mode_file_becomes_a_dag(own_templates):

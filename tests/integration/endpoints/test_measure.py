@@ -15,6 +15,7 @@ import pytest
 from cotenant.common.paths import home_dir
 from cotenant.common.retry import wait_until
 from cotenant.jobs.janitor import Unfinished
+from cotenant.stack.pod_software import aiperf_python
 from cotenant.stack.state import WAREHOUSE_ROLE
 from cotenant.warehouse.tables import metadata
 from tests.support.databases import new_database
@@ -186,3 +187,27 @@ def test_closed_loops_whose_requests_fail_are_no_success(cotenant):
     with running_server(reply_s=0.1, fails=lambda count: count > 3 and count % 2) as server:
         code, _, err = cotenant("measure", server.url, *load)
     assert (code, "has the status failed" in err, "requests failed" in err) == (1, True, True)
+
+
+@pytest.mark.long
+def test_a_minimal_server_is_measured_with_no_hub_and_a_short_key_is_stored_nowhere(
+    cotenant, state, tmp_path
+):
+    key, cache = "canary/0123", str(tmp_path / "cache")
+    env = {"COTENANT_AIPERF_PYTHON": str(aiperf_python()), "COTENANT_API_KEY": key}
+    env |= {"HF_HUB_OFFLINE": "1", "XDG_CACHE_HOME": cache}
+    env["COTENANT_WAREHOUSE_URL"] = state.database_url(WAREHOUSE_ROLE)
+    with running_server(models=(), tokens=5, reply_s=0.3, key=key) as server:
+        url = server.url.replace("127.0.0.1", "localhost")
+        with command(url, *sets(duration_s=3), "--format", "json", **env) as process:
+            out, err = process.communicate()
+    points = json.loads(out)
+    assert [(each["load"], each["failed_requests"]) for each in points] == [(2, 0), (4, 0)], err
+    assert not any("short_outputs" in each["flags"] for each in points)
+    assert ("natural length" in err, "Making a tokenizer" in err) == (True, True)
+    # The default tokenizer finds 0.8 words a token in this text, and a prompt has 128 tokens.
+    words = [len(body["messages"][-1]["content"].split()) for body in server.bodies[-20:]]
+    assert sum(words) / len(words) == pytest.approx(0.8 * 128, 0.1)
+    bundle = tmp_path / "bundle"
+    assert cotenant("export", points[0]["run_id"], "--out", bundle, "--anonymise")[0] == 0
+    assert holders_of_the_key(state, home_dir(), bundle) == []

@@ -3,13 +3,16 @@
 import json
 from types import SimpleNamespace
 
+import yaml
+
 from cotenant.benchmark.run import RunAttempt
-from cotenant.config.catalogue import Catalogue
+from cotenant.config.catalogue import Catalogue, bundled_folder
 from cotenant.config.prompt_files import dataset_files
 from cotenant.jobs.frozen_files import FrozenFiles
 from cotenant.study.plan.build import plan_study
 from tests.support.builders import ATTEMPT, plan
 from tests.support.bundles import reseal, rows_in_views, text_of
+from tests.support.recorded_mix import record_mix
 from tests.support.recorded_study import record_study
 
 CANARY = "zebra-7731-quartz"
@@ -54,3 +57,14 @@ def test_an_attempt_reads_the_frozen_prompts_and_withholds_them_from_logs(engine
     log = RunAttempt(run, 1).pods.log("tenant-1")
     assert log.startswith(b"started\n[")
     assert CANARY.encode() not in log
+
+
+def test_a_host_that_is_named_after_a_kind_is_anonymised_and_the_kind_stays(
+    cotenant, engine, own_templates, tmp_path
+):
+    example = yaml.safe_load((bundled_folder() / "sites/example.yaml").read_text())
+    own_templates("sites/lab.yaml", yaml.safe_dump(example | {"node": "chat.lab.example"}))
+    study_id = record_mix(engine, site="lab", modes="cpu_shared", rounds=1)
+    code, _, error = cotenant("export", study_id, "--out", tmp_path / "bundle", "--anonymise")
+    assert code == 0, error
+    assert "lab.example" not in text_of(tmp_path / "bundle")

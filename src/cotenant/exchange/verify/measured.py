@@ -295,7 +295,7 @@ def _check_trial(
     }
     for name in sorted(harms.keys() - {row["neighbour"] for row in rows}):
         found.problems.append(f"{table_file('fault_neighbours')}: it lacks {name} of {source}")
-    neighbours = []
+    neighbours, services = [], {t.name: plan.service_at(t.index).name for t in plan.tenants}
     for row in rows:
         # A self-checking loop that died has left no record.
         harm = harms.get(row["neighbour"]) or Harm(survived=False, error=row["error"])
@@ -305,6 +305,9 @@ def _check_trial(
         )
         expected = asdict(harm) | {"effect": harm.effect, "role": neighbour.role}
         expected["error"] = harm.error and harm.error.replace("\0", "")
+        # Earlier versions stored no service, and knew no `services`.
+        if plan.params.services or row.get("service"):
+            expected["service"] = services.get(row["neighbour"])
         if not harm.survived and expected.pop("recovery_s") != row["recovery_s"]:
             found.skip("fault_neighbours.recovery_s of the dead", "it was timed as the run went on")
         found.compare("fault_neighbours", row, expected, source)
@@ -321,10 +324,11 @@ def _check_trial(
             samples, start, end, plan.params.tenants, plan.usable_cores
         ):
             verdict = "inconclusive"
-    times = {"injected_ns": injected_ns, "watched_until_ns": until_ns}
-    found.compare(
-        "fault_trials", trial, {"verdict": verdict, "fired": proof.fired, **times}, source
-    )
+    expected = {"verdict": verdict, "fired": proof.fired}
+    expected |= {"injected_ns": injected_ns, "watched_until_ns": until_ns}
+    if plan.params.services or trial.get("offender_service"):
+        expected["offender_service"] = plan.service_at(offender.index).name
+    found.compare("fault_trials", trial, expected, source)
 
 
 def _compact(load: TenantLoad) -> TenantLoad:

@@ -15,7 +15,7 @@ from cotenant.common.errors import CotenantError, InputError
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.endpoints import Endpoint
 from cotenant.config.identity import ENDPOINTS_DAG_ID
-from cotenant.config.site import Site
+from cotenant.config.site import BareSite
 from cotenant.endpoints.client import checked_key
 from cotenant.endpoints.params import DEPLOYMENT_PARAMS, MeasureParams, SiteParams, site_request
 from cotenant.endpoints.plan import INPUT_TOKENS, OUTPUT_TOKENS
@@ -109,7 +109,7 @@ def _key_of(endpoint: Endpoint) -> str | None:
 
 def _form(catalogue: Catalogue) -> ParamsDict:
     """Return the trigger form: the endpoints' names, and then a run's fields about the load."""
-    sites = [site for site in catalogue.readable(Site) if site.endpoints]
+    sites = [site for site in catalogue.readable(BareSite) if site.endpoints]
     listed = "; ".join(f"{site.name}: {', '.join(site.endpoints)}" for site in sites) or "none"
     own = {
         name: {key: field[key] for key in ("title", "description", "default")}
@@ -123,7 +123,13 @@ def _form(catalogue: Catalogue) -> ParamsDict:
         kept = {k: v for k, v in fields[name].items() if k not in ("examples", "description_md")}
         fields[name] = kept | {"description": description}
     load = {k: v for k, v in fields.items() if k not in {*DEPLOYMENT_PARAMS, "tenants"}}
-    return as_params(own | load | fields_of(MeasureParams()), sections)
+    options = fields_of(MeasureParams())
+    # Airflow's switch cannot be empty.
+    forced = {
+        key: options["force_output_length"][key] for key in ("title", "description", "default")
+    }
+    forced |= {"type": ["string", "boolean", "null"], "examples": ["true", "false"]}
+    return as_params(own | load | options | {"force_output_length": forced}, sections)
 
 
 _DOC = """
