@@ -106,7 +106,10 @@ def _answer_whole(handler, body, began_ns, reply_s):
 
 
 def stub_job(steps_per_s=20, clock_ahead_s=0):
-    """Return a context manager that serves the `/progress` of a job that works at a steady pace."""
+    """Return a context manager that serves the `/progress` of a job that works at a steady pace.
+
+    From the step `server.halves_at` on, only every second one is done.
+    """
     ahead_ns, step_ns = clock_ahead_s * 10**9, round(1e9 / steps_per_s)
     began_ns = time.time_ns() + ahead_ns
 
@@ -116,10 +119,18 @@ def stub_job(steps_per_s=20, clock_ahead_s=0):
             since_ns = int(parse_qs(urlsplit(self.path).query).get("since_ns", [0])[0])
             last = (now_ns - began_ns) // step_ns
             first = min(max(0, (since_ns - began_ns) // step_ns), last)
-            reports = [[began_ns + step * step_ns, step] for step in range(first, last + 1)]
+            reports = [
+                [began_ns + step * step_ns, min(step, (step + server.halves_at) // 2)]
+                for step in range(first, last + 1)
+            ]
             self.answer(200, "application/json", json.dumps({"now_ns": now_ns, "reports": reports}))
 
-    return serving(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.halves_at, server.steps_done = (
+        10**12,
+        lambda: (time.time_ns() + ahead_ns - began_ns) // step_ns,
+    )
+    return serving(server)
 
 
 def stub_server(

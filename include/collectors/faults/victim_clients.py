@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import http.client
 import json
+import math
 import time
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
@@ -19,6 +20,9 @@ _PROMPT = "Count to twenty."
 # A batch job's progress is read this often, and timed over at least ten such readings.
 _PROGRESS_POLL_S = 0.025
 _LEAST_STRIDE_S = 0.25
+# Results that differ by less than this part of their norm are the same. A server batches a
+# request's texts by when they arrive, and in 16 bits the rounding depends on the batch.
+_ROUNDING_PART = 0.05
 
 # An exchange is one request or compute step. It calls its argument whenever a piece of the answer
 # arrives, and returns the whole answer.
@@ -70,26 +74,50 @@ def whole_reply(
 ) -> Exchange:
     """Return a function that sends one request that is not streamed, and hashes its result.
 
-    The result is the embeddings, the ranking or the transcript, without the reply's id and times.
+    The result is the embeddings, the scores or the transcript. One that differs from the first only
+    by rounding gets the first one's hash.
     """
     body = base64.b64decode(body_base64)
+    first: str | list[float] | None = None
 
     def exchange(tick: Callable[[], None]) -> str:
+        nonlocal first
         with _reply(url, limit_s, path, body, content_type) as reply:
-            answer = json.load(reply)
-            results = [answer[key] for key in ("data", "results", "text") if key in answer]
-        if not results:
-            raise ExchangeError("the reply held no result")
+            result = _result_in(json.load(reply))
         tick()
-        return hashlib.sha256(json.dumps(results).encode()).hexdigest()
+        first = result if first is None else first
+        return hashlib.sha256(
+            repr(first if _is_near(result, first) else result).encode()
+        ).hexdigest()
 
     return exchange
+
+
+def _result_in(answer: Any) -> str | list[float]:
+    """Return a reply's transcript, or else all the numbers of its embeddings or scores."""
+    if "text" in answer:
+        return str(answer["text"])
+    if "results" in answer:
+        numbers = [each["relevance_score"] for each in answer["results"]]
+    else:
+        numbers = [number for each in answer["data"] for number in each["embedding"]]
+    if not numbers:
+        raise ExchangeError("the reply held no result")
+    return list(map(float, numbers))
+
+
+def _is_near(result: str | list[float], first: str | list[float]) -> bool:
+    if isinstance(result, str) or isinstance(first, str) or len(result) != len(first):
+        return False
+    # A score near 0 has few exact digits.
+    return math.dist(result, first) <= _ROUNDING_PART * max(1, math.hypot(*first))
 
 
 def job_progress(url: str, limit_s: float) -> Exchange:
     """Return a function that waits until a batch job has done a fixed number of further steps.
 
     Its first call sets that number, so that the time of each later call shows the job's speed.
+    Each call returns the steps so far. No two are equal, so a job's output is never judged.
     """
     stride = goal = 0.0
 
@@ -101,7 +129,7 @@ def job_progress(url: str, limit_s: float) -> Exchange:
         deadline = time.monotonic() + limit_s
         while not is_enough(done := steps_done()):
             if time.monotonic() > deadline:
-                raise ExchangeError(f"it made no progress in {limit_s:g} s")
+                raise ExchangeError(f"it reported too little progress in {limit_s:g} s")
             time.sleep(_PROGRESS_POLL_S)
         return done
 
@@ -116,7 +144,7 @@ def job_progress(url: str, limit_s: float) -> Exchange:
             await_steps(lambda done: done >= goal + stride)
             goal += stride
         tick()
-        return "progress"
+        return f"{goal:.0f} steps"
 
     return exchange
 

@@ -1,11 +1,15 @@
 """Real faults of a real process, and the watcher against servers that misbehave."""
 
+import json
+
 import pytest
 
-from cotenant.benchmark.faults.verdicts import prove
+from cotenant.benchmark.faults.steps import victim_request
+from cotenant.benchmark.faults.verdicts import SLOWED_FROM, prove
 from tests.node.harness import eventually
 from tests.support.fault_agents import Agents, begin, commit, harms
-from tests.support.stub_server import stub_server
+from tests.support.mixes import mix_plan
+from tests.support.stub_server import stub_job, stub_server
 
 
 @pytest.fixture
@@ -91,3 +95,51 @@ def test_a_server_that_refuses_for_a_while_after_the_watch_has_survived(agents):
         harm = harms(watcher, injected_ns, may_recover=["server"])["server"]
     assert (harm.effect, harm.failed_requests) == ("disturbed", 25)
     assert harm.recovery_s > 2.5
+
+
+def watch_service(agents, own_templates, model, server):
+    own = mix_plan(own_templates, {"model": model}).for_tenant_at(0)
+    watcher = agents.start("watcher")
+    return watcher, begin(watcher, it=victim_request(own, f"http://127.0.0.1:{server.server_port}"))
+
+
+def embeddings(*vector):
+    return {"data": [{"embedding": vector}]}
+
+
+def ranking(*scores):
+    return {"results": [{"index": at, "relevance_score": score} for at, score in scores]}
+
+
+@pytest.mark.parametrize(
+    ("model", "usual", "later", "is_wrong", "has_failed"),
+    [
+        ("embed", embeddings(0.6, 0.8), embeddings(0.8, 0.6), True, False),
+        ("embed", embeddings(0.6, 0.8), embeddings(0.602, 0.799), False, False),
+        ("embed", embeddings(0.6, 0.8), embeddings(None, None), False, True),
+        ("embed", embeddings(0.6, 0.8), {"data": []}, False, True),
+        ("rank", ranking((0, 0.5), (1, 0.5)), ranking((1, 0.501), (0, 0.5)), False, False),
+        ("rank", ranking((0, 0.5), (1, 0.5)), ranking((1, 0.9), (0, 0.5)), True, False),
+        ("hear", {"text": ""}, {"text": "!!!"}, True, False),
+    ],
+)
+def test_a_changed_result_is_wrong_unless_it_is_only_rounded_otherwise(
+    agents, own_templates, model, usual, later, is_wrong, has_failed
+):
+    with stub_server(reply_s=0.01) as server:
+        server.whole_reply = json.dumps(usual)
+        watcher, injected_ns = watch_service(agents, own_templates, model, server)
+        server.whole_reply, sent = json.dumps(later), len(server.bodies)
+        eventually(lambda: len(server.bodies) > sent + 1, "one has changed")
+        harm = harms(watcher, injected_ns)["it"]
+    assert (harm.wrong_outputs > 0, harm.failed_requests > 0) == (is_wrong, has_failed)
+
+
+def test_a_batch_job_at_half_speed_is_slowed_and_its_output_is_not_judged(agents, own_templates):
+    with stub_job(steps_per_s=200) as job:
+        watcher, injected_ns = watch_service(agents, own_templates, "tiny-training", job)
+        job.halves_at = job.steps_done()
+        eventually(lambda: job.steps_done() > job.halves_at + 400, "it has gone on for a while")
+        harm = harms(watcher, injected_ns)["it"]
+    assert (harm.effect, harm.wrong_outputs) == ("slowed", None)
+    assert harm.slowdown >= SLOWED_FROM

@@ -64,7 +64,7 @@ def test_each_kind_gets_its_own_requests_and_load_until_the_last_reply(tmp_path,
     for load, server in zip(loads[1:4], servers[1:], strict=True):
         row, spans = tenants[load.tenant], np.array(sorted(server.spans_ns))
         finished = ((start_ns <= spans[:, 1]) & (spans[:, 1] < end_ns)).sum()
-        assert row["requests_per_s"] * (end_ns - start_ns) / 1e9 == pytest.approx(finished, abs=2)
+        assert row["requests_per_s"] * (end_ns - start_ns) / 1e9 == pytest.approx(finished, abs=3)
         assert row["latency_p50_ms"] >= np.diff(spans).min() / 1e6
         assert None not in load.phase.generator.read_lag_ms
         # The chat server's last measured reply ends more than a second after the window.

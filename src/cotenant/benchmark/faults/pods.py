@@ -87,6 +87,9 @@ class FaultTrialPods:
         """
         started, kind = time.monotonic(), case.victim
         self.offender = offender_of(self._plan, case)
+        # A batch job is never idle, and under MPS, stopping a busy client is itself a fault.
+        if any(map(self._runs_a_job, [self.offender] if kind == "server" else self._plan.tenants)):
+            self.mark_mps_dirty()
         to_replace = [
             each.name
             for each in self.neighbours
@@ -147,6 +150,10 @@ class FaultTrialPods:
         if self._why_no_canary:
             return None, self._why_no_canary
         return spare[-1].name, None
+
+    def _runs_a_job(self, tenant: Tenant) -> bool:
+        is_own = self._present.get(tenant.name) == "server"
+        return is_own and self._plan.workload_of(tenant.name).kind == "batch"
 
     def _start_canary(self, uuid: str | None) -> None:
         with self._attempt.pods.agent(COLLECTOR) as collector:

@@ -9,6 +9,7 @@ from cotenant.benchmark.metrics.records import TenantLoad
 from cotenant.benchmark.metrics.request_metrics import point_metrics, slo_met, work_rates
 from cotenant.benchmark.metrics.validity import GENERATOR_FLAGS, flag_point, flag_unequal_caches
 from cotenant.benchmark.plan.run_plan import RunPlan, Tenant
+from cotenant.config.identity import EXTERNAL_MODE
 from cotenant.config.levels import Level
 from cotenant.config.services import Slo
 
@@ -37,7 +38,8 @@ def point_values(
     """
     slos = {load.tenant: goal or Slo() for load in loads}
     figures = point_metrics(loads)
-    window, flags = figures.window, flag_point(loads, figures)
+    is_in_pod = plan is None or plan.mode.name != EXTERNAL_MODE
+    window, flags = figures.window, flag_point(loads, figures, is_in_pod)
     planned: dict[str, Row] = {load.tenant: {} for load in loads}
     if plan and level:
         on_device = [each for each in plan.tenants if each.name in planned]

@@ -158,9 +158,30 @@ def steps_in(window: Window, load: TenantLoad) -> float | None:
     return float(last - first)
 
 
-def _finished_in(window: Window, load: TenantLoad) -> int:
-    """Count a tenant's successful requests whose reply was complete inside the window."""
-    return int(window.contains_each(load.successes.last_token_ns).sum())
+def _finished_in(window: Window, load: TenantLoad) -> float:
+    """Count the successful requests that a tenant got done inside the window.
+
+    An open loop counts only whole ones, since those that are in flight may be a growing queue.
+    """
+    if load.phase.is_open:
+        return int(window.contains_each(load.successes.last_token_ns).sum())
+    return _done_by(window.end_ns, load.successes) - _done_by(window.start_ns, load.successes)
+
+
+def _done_by(time_ns: int, requests: RequestTable) -> float:
+    """Return how many of a closed loop's requests were done by a time, some of them in part.
+
+    Those in flight are spread evenly from the latest reply until their own last one. Spreading each
+    over its own latency would count the time in a server's queue as work.
+    """
+    starts_ns, ends_ns = requests.start_ns, requests.last_token_ns
+    ended_ns = ends_ns[ends_ns < time_ns]
+    in_flight_ns = ends_ns[(starts_ns < time_ns) & (ends_ns >= time_ns)]
+    if not len(in_flight_ns):
+        return len(ended_ns)
+    since_ns = int(ended_ns.max(initial=starts_ns.min()))
+    part = (time_ns - since_ns) / (int(in_flight_ns.max()) - since_ns)
+    return len(ended_ns) + len(in_flight_ns) * part
 
 
 def _kind_of(loads: Sequence[TenantLoad]) -> str | None:
@@ -234,18 +255,17 @@ def edge_error_pct(window: Window, loads: Sequence[TenantLoad]) -> float | None:
     A request yields no token during its prefill, so one that an edge cuts counts for too little or
     too much. The count is compared with one that spreads each request's tokens evenly over its
     duration. An open loop starts idle, so there it is compared with all of its requests' tokens.
-    For the kinds that generate no tokens, each request counts as one.
+    The other kinds count requests, and in a closed loop their count already allows for the edges.
     """
-    is_chat = _kind_of(loads) == "chat"
+    is_chat, is_open = _kind_of(loads) == "chat", all(load.phase.is_open for load in loads)
+    if not (is_chat or is_open):
+        return None
     count = tokens_in if is_chat else _finished_in
     if (counted := _sum_if_known([count(window, load) for load in loads])) is None:
         return None
-
-    def amounts(requests: RequestTable) -> Column:
-        return requests.output_tokens if is_chat else np.ones(len(requests))
-
-    if all(load.phase.is_open for load in loads):
-        total = sum(float(amounts(load.successes).sum()) for load in loads)
+    if is_open:
+        tables = [load.successes for load in loads]
+        total = sum(float(each.output_tokens.sum()) if is_chat else len(each) for each in tables)
         return 100 * (counted / total - 1) if total else None
     parts = []
     for requests in (load.successes for load in loads):
@@ -253,7 +273,7 @@ def edge_error_pct(window: Window, loads: Sequence[TenantLoad]) -> float | None:
         end_ns = np.maximum(requests.last_token_ns, start_ns + 1)
         edges = window.start_ns, window.end_ns
         inside_ns = end_ns.clip(*edges) - start_ns.clip(*edges)
-        parts.append(amounts(requests) * inside_ns / (end_ns - start_ns))
+        parts.append(requests.output_tokens * inside_ns / (end_ns - start_ns))
     steady = sum_in_order(np.concatenate(parts))
     return 100 * (counted / steady - 1) if steady else None
 

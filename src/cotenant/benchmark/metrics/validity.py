@@ -143,8 +143,13 @@ def _why_delayed(loads: Sequence[TenantLoad]) -> str | None:
     return "; ".join(reasons) or next(pooled, None)
 
 
-def _generator_remedy(loads: Sequence[TenantLoad]) -> str:
+def _generator_remedy(loads: Sequence[TenantLoad], is_in_pod: bool) -> str:
     """Return advice for a load generator that fell behind, based on the most likely cause."""
+    if not is_in_pod:
+        return (
+            "Send the load from an idle machine with more cores, ask for longer replies or more "
+            "inputs, or lower the load"
+        )
     if throttled_pct := _throttled_pct(loads):
         return (
             f"Its CPU limit throttled the load pod in {throttled_pct:.0f}% of the periods: raise "
@@ -375,11 +380,13 @@ def _why_gpu_is_shared(samples: Sequence[Mapping[str, Any]]) -> str | None:
     return None
 
 
-def flag_point(loads: Sequence[TenantLoad], figures: PointMetrics) -> dict[str, str]:
+def flag_point(
+    loads: Sequence[TenantLoad], figures: PointMetrics, is_in_pod: bool = True
+) -> dict[str, str]:
     """Return the flags that exclude a load level's result, each with its reason.
 
     They cover errors, missing records, wrong reply lengths, too short a window, and a load
-    generator that fell behind.
+    generator that fell behind. The advice for that depends on whether it ran in a site's pod.
     """
     reasons: dict[str, list[str]] = {}
     for load in loads:
@@ -390,7 +397,7 @@ def flag_point(loads: Sequence[TenantLoad], figures: PointMetrics) -> dict[str, 
         if figures.window and (why := _why_cut_by_edges(group, figures.window)):
             reasons.setdefault("short_window", []).append(why)
     flags = {flag: "; ".join(found) for flag, found in reasons.items()}
-    return dict(sorted((flags | _generator_flags(_served(loads))).items()))
+    return dict(sorted((flags | _generator_flags(_served(loads), is_in_pod)).items()))
 
 
 def _label(load: TenantLoad) -> str:
@@ -402,12 +409,12 @@ def _why_cut_by_edges(loads: Sequence[TenantLoad], window: Window) -> str | None
     """Describe how the window's edges distort one service's throughput, or return None."""
     if abs(error_pct := edge_error_pct(window, loads) or 0) <= MAX_EDGE_ERROR_PCT:
         return None
-    unit = "tokens" if loads[0].work.kind == "chat" else "requests"
     if loads[0].phase.is_open:
+        unit = "tokens" if loads[0].work.kind == "chat" else "requests"
         reason = f"{-error_pct:.0f}% of the {unit} came after the window: the device is overloaded"
         reason += ", or the window too short"
     else:
-        reason = f"requests cut by the window's edges move {unit}_per_s by {error_pct:+.0f}%"
+        reason = f"requests cut by the window's edges move tokens_per_s by {error_pct:+.0f}%"
         reason += "; measure for longer"
     return _of_service(loads, reason)
 
@@ -444,7 +451,7 @@ def flag_unequal_caches(
     return {}
 
 
-def _generator_flags(loads: Sequence[TenantLoad]) -> dict[str, str]:
+def _generator_flags(loads: Sequence[TenantLoad], is_in_pod: bool) -> dict[str, str]:
     """Return the flags, with remedies, for a load generator that fell short or was delayed.
 
     They need its report on itself, which only our own runs have.
@@ -458,7 +465,8 @@ def _generator_flags(loads: Sequence[TenantLoad]) -> dict[str, str]:
         LOAD_NOT_REACHED: _why_not_reached(served),
         SATURATED_GENERATOR: _why_delayed(loads),
     }
-    return {flag: f"{why}. {_generator_remedy(loads)}" for flag, why in found.items() if why}
+    remedy = _generator_remedy(loads, is_in_pod)
+    return {flag: f"{why}. {remedy}" for flag, why in found.items() if why}
 
 
 def _has_errors(load: TenantLoad) -> bool:

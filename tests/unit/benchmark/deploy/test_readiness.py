@@ -5,11 +5,11 @@ from datetime import UTC, datetime
 
 import pytest
 
-from cotenant.benchmark.deploy.readiness import why_no_answer
+from cotenant.benchmark.deploy.readiness import request_to, why_no_answer, why_unanswered
 from cotenant.kube.agents import PodConnection
 from cotenant.kube.pod_status import fatal_problem, set_up_problem
 from tests.support.builders import plan
-from tests.support.stub_server import stub_server
+from tests.support.stub_server import stub_job, stub_server
 
 NOW = datetime(2030, 1, 1, 0, 1, tzinfo=UTC)
 
@@ -73,6 +73,17 @@ def test_only_a_real_completion_is_ready(behaviour, reason):
         )
         found = why_no_answer(connection, plan())
     assert_names(found, reason)
+
+
+@pytest.mark.parametrize("kind", ["embedding", "rerank", "transcription", "batch"])
+@pytest.mark.parametrize("reply", [None, '{"data": [], "results": [], "reports": []}', "<html>"])
+def test_the_other_kinds_are_ready_only_with_a_result(kind, reply):
+    is_job = kind == "batch" and not reply
+    with stub_job() if is_job else stub_server(reply_s=0) as server:
+        server.whole_reply = reply
+        connection = PodConnection(lambda: socket.create_connection(server.server_address), 30)
+        found = why_unanswered(connection, kind, request_to("m", kind))
+    assert_names(found, reply and "holds no")
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,27 @@
 """Which faults a run plans, and the pods of its fault trials."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 import yaml
 
 from cotenant.benchmark.deploy.manifests import tenant_pod
-from cotenant.benchmark.faults.pods import canary_pod, loop_pod, offender_pod, watcher_pod
+from cotenant.benchmark.faults.pods import (
+    FaultTrialPods,
+    canary_pod,
+    loop_pod,
+    offender_pod,
+    watcher_pod,
+)
 from cotenant.benchmark.plan.offender import offender_of
 from cotenant.benchmark.plan.tenants import resized_for_restart
 from cotenant.common.errors import InputError
 from cotenant.common.paths import bundled_dir
-from cotenant.config.faults import FAULTS
+from cotenant.config.faults import FAULTS, FaultCase
 from cotenant.study.plan.build import plan_study
 from tests.support.builders import ATTEMPT, gpu_plan, gpu_variants, plan
+from tests.support.mixes import mix_plan
 
 
 @pytest.fixture
@@ -143,3 +151,25 @@ def test_two_trials_make_every_service_a_victim():
     assert offenders == ["tenant-4", "tenant-2", "tenant-1", "tenant-4"]
     alike = plan(tenants=2, faults=["oom"])
     assert {offender_of(alike, case).name for case in alike.fault_cases} == {"tenant-2"}
+
+
+@pytest.mark.parametrize(
+    ("models", "victim", "restarts"),
+    [
+        (["talk", "tiny-training"], "server", True),
+        (["tiny-training", "talk"], "server", False),
+        (["tiny-training", "talk"], "loop", True),
+        (["embed", "talk"], "loop", False),
+    ],
+)
+def test_mps_starts_afresh_if_a_busy_batch_job_has_to_make_room(
+    own_templates, monkeypatch, models, victim, restarts
+):
+    mix = mix_plan(own_templates, *({"model": each} for each in models), mode="mps")
+    attempt, start_mps = Mock(plan=mix, identity=ATTEMPT), Mock()
+    monkeypatch.setattr("cotenant.benchmark.faults.pods.start_mps", start_mps)
+    monkeypatch.setattr("cotenant.benchmark.faults.pods.remove_parts", Mock())
+    monkeypatch.setattr(FaultTrialPods, "_start_neighbour", lambda *_: 0)
+    started = FaultTrialPods(attempt, Mock()).restore(FaultCase(victim, "oom", 1))
+    assert start_mps.called == restarts
+    assert list(started) == ["tenant-1"] * (restarts or victim == "loop")

@@ -10,6 +10,7 @@ from cotenant.benchmark.load.levels import log_point
 from cotenant.benchmark.metrics.point_values import point_values
 from cotenant.benchmark.metrics.records import GeneratorReport, Phase, TenantLoad, Work
 from cotenant.benchmark.metrics.request_metrics import Window, steps_in, work_rates
+from cotenant.config.identity import EXTERNAL_MODE
 from tests.support.builders import at, failed, load, plan, request, steady
 from tests.support.mixes import mix_plan
 
@@ -62,6 +63,25 @@ def test_rates_count_the_successes_that_end_inside_the_window():
     assert work_rates([late], WINDOW) == (0.9, 7.2, None, None)
     other = served(replace(EMBED, service="other", inputs=2), [100] * 5)
     assert work_rates([late, other], WINDOW)[:2] == pytest.approx((1.4, 8.2))
+
+
+@pytest.mark.parametrize(
+    ("spans_s", "per_s"),
+    [
+        # One request at a time takes 3 s.
+        ([(0, 3), (3, 6), (6, 9), (9, 12)], 1 / 3),
+        # The same server has two more in its queue, which gets no more done.
+        ([(0, 3), (0, 6), (0, 9), (3, 12), (6, 15), (9, 18)], 1 / 3),
+        # Another one works on two at once.
+        ([(0, 4), (4, 8), (8, 12)] * 2, 2 / 4),
+        # A server that stalls gets little for its last request.
+        ([(0, 1), (1, 91)], 1.1 / 10),
+    ],
+)
+def test_a_closed_loops_rate_does_not_depend_on_where_the_window_cuts_it(spans_s, per_s):
+    requests = [reply(start_s, 1000 * (end_s - start_s)) for start_s, end_s in spans_s]
+    closed = replace(load(requests), work=HEAR)
+    assert work_rates([closed], WINDOW).requests_per_s == pytest.approx(per_s)
 
 
 def test_the_real_time_factor_is_all_latency_over_all_audio():
@@ -155,6 +175,15 @@ def test_the_generators_delays_are_held_against_a_whole_replys_latency(delay, de
     delays = {"read_lag_ms": [0] * 10, "ttft_error_ms": [0] * 10, "run_queue_wait_ms": [0] * 10}
     report = GeneratorReport(**delays | {delay: [delay_ms] * 10})
     assert list(point_values([served(EMBED, [100] * 10, generator=report)]).point["flags"]) == flags
+
+
+@pytest.mark.parametrize(("mode", "names_the_site"), [("cpu_shared", True), (EXTERNAL_MODE, False)])
+def test_a_slow_generators_advice_names_the_site_only_if_there_is_one(mode, names_the_site):
+    run_plan = plan()
+    run_plan = run_plan.model_copy(update={"mode": run_plan.mode.model_copy(update={"name": mode})})
+    late = served(EMBED, [100] * 10, generator=GeneratorReport(ttft_error_ms=[15] * 10))
+    reason = point_values([late], plan=run_plan).point["flags"]["saturated_generator"]
+    assert ("resources.load" in reason) == names_the_site
 
 
 def test_copies_of_one_service_have_a_fairness_of_their_requests():
