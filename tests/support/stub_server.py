@@ -126,10 +126,8 @@ def stub_job(steps_per_s=20, clock_ahead_s=0):
             self.answer(200, "application/json", json.dumps({"now_ns": now_ns, "reports": reports}))
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.halves_at, server.steps_done = (
-        10**12,
-        lambda: (time.time_ns() + ahead_ns - began_ns) // step_ns,
-    )
+    server.halves_at = 10**12
+    server.steps_done = lambda: (time.time_ns() + ahead_ns - began_ns) // step_ns
     return serving(server)
 
 

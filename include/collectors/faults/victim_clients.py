@@ -86,9 +86,8 @@ def whole_reply(
             result = _result_in(json.load(reply))
         tick()
         first = result if first is None else first
-        return hashlib.sha256(
-            repr(first if _is_near(result, first) else result).encode()
-        ).hexdigest()
+        judged = first if _is_near(result, first) else result
+        return hashlib.sha256(repr(judged).encode()).hexdigest()
 
     return exchange
 

@@ -10,8 +10,6 @@ from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from typing import Any, NamedTuple, Protocol
 
-from urllib3 import encode_multipart_formdata
-
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.config.services import Kind
 from cotenant.kube.agents import BROKEN_CONNECTION
@@ -79,6 +77,9 @@ def request_to(
     if kind == "batch":
         return SampleRequest(PATHS[kind])
     if kind == "transcription":
+        # This import is slow, and commands that only render pods must start quickly.
+        from urllib3 import encode_multipart_formdata
+
         form = message | {"file": ("silence.wav", _silence(), "audio/wav")}
         return SampleRequest(PATHS[kind], *encode_multipart_formdata(form))
     if kind == "chat":
