@@ -212,6 +212,8 @@ def parse_loads(files: Mapping[str, bytes | Path], plan: RunPlan) -> list[Tenant
         # A server that others have started may stop a reply early, unless it is forced not to.
         is_free = plan.mode.name == EXTERNAL_MODE and not plan.suite.force_output_length
         load = parse_phase(files, tenant.name, None if is_free else service.output_tokens)
+        if is_free:
+            load = replace(load, phase=replace(load.phase, asked_tokens=None))
         loads.append(replace(load, work=Work(kind, name, service.inputs, service.audio_s)))
     return loads
 
