@@ -101,8 +101,9 @@ llamacpp:
     - {names: [--model-url, -mu], env: [LLAMA_ARG_MODEL_URL], sets: model}
     - {names: [--hf-repo, -hf, -hfr], env: [LLAMA_ARG_HF_REPO], sets: model}
     - {names: [--docker-repo, -dr], env: [LLAMA_ARG_DOCKER_REPO], sets: model}
-    - {names: [--embeddings, --embedding], env: [LLAMA_ARG_EMBEDDINGS], sets: kind, when: &pooling "{{ workload.kind != 'chat' }}"}
-    - {names: [--reranking, --rerank], env: [LLAMA_ARG_RERANKING], sets: kind, when: *pooling}
+    # --reranking turns --embeddings on, so a reranker may have both.
+    - {names: [--embeddings, --embedding], env: [LLAMA_ARG_EMBEDDINGS], sets: kind, when: "{{ workload.kind == 'embedding' }}"}
+    - {names: [--reranking, --rerank], env: [LLAMA_ARG_RERANKING], sets: kind, when: "{{ workload.kind != 'chat' }}"}
     - {names: [--batch-size, -b], env: [LLAMA_ARG_BATCH], sets: workload}
     - {names: [--ubatch-size, -ub], env: [LLAMA_ARG_UBATCH], sets: workload}
     - {names: [--alias, -a], env: [LLAMA_ARG_ALIAS], sets: engine}

@@ -10,7 +10,7 @@ import yaml
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.common.errors import CotenantError, InputError
 from cotenant.config.catalogue import Catalogue
-from cotenant.config.site import Hub, ModelFiles, Site
+from cotenant.config.site import EMBEDDED_CONN_ID, Hub, ModelFiles, Site
 from cotenant.config.templates import Workload
 from cotenant.power.plan import plan_power
 from cotenant.study.plan.build import plan_study
@@ -84,6 +84,73 @@ def test_a_study_asks_once_for_all_its_arms(hub):
     given = {"site": "example-gpu", "modes": ["hami", "mps"], "grid": {"model": ["Org/Chat"]}}
     assert len(plan_study(Catalogue(), given).plans) == 2
     assert len(hub.requests) == 4
+
+
+def test_a_study_s_sites_must_load_one_revision(hub, own_templates):
+    copy = {"revision": OTHER_COMMIT, "model": "/srv/models/a", "tokenizer": "/srv/models/a"}
+    write_site(own_templates, models={"Org/Chat": copy})
+    given = {"modes": ["hami"], "grid": {"site": ["example-gpu", "lab"]}}
+    with pytest.raises(InputError, match=f"{COMMIT}.*{OTHER_COMMIT}"):
+        plan_study(Catalogue(), given | {"model": "Org/Chat"})
+    plans = plan_study(Catalogue(), given | {"model": f"Org/Chat@{OTHER_COMMIT}"}).plans
+    assert {each.workload.revision for each in plans.values()} == {OTHER_COMMIT}
+
+
+@pytest.fixture
+def large_model(hub, own_templates):
+    """A chat model of 408 MiB in Q8_0, of which the CPU site `lab` has a GGUF file."""
+    hub.add("org/large", model_files(tensors={"a.weight": ("BF16", 4096, 12 * 8192)}))
+    copy = {"revision": COMMIT, "model": "/srv/a.gguf", "tokenizer": "/srv/a"}
+    site = Catalogue().get(Site, "example").model_dump(mode="json")
+    write_site(own_templates, "example", models=site["models"] | {"org/large": copy})
+    return "org/large"
+
+
+@pytest.mark.parametrize(
+    ("given", "seconds"), [({}, 45), ({"duration_s": 15}, 15), ({"model": "smollm2-135m"}, 15)]
+)
+def test_a_larger_model_gets_longer_levels_on_a_cpu(large_model, given, seconds):
+    plan = plan_run(Catalogue(), "cpu_shared", {"site": "lab", "model": large_model} | given)
+    assert plan.params.duration_s == seconds
+
+
+def test_a_service_runs_as_long_alone_as_beside_a_larger_model(large_model):
+    given = {"site": "lab", "modes": ["cpu_shared"], "services": ["smollm2-135m", large_model]}
+    plans = plan_study(Catalogue(), given).plans
+    assert [each.params.duration_s for each in plans.values()] == [45, 45, 45]
+
+
+def test_a_plan_s_workload_is_not_scaled_again_in_a_rerun(hub, own_templates):
+    own_templates("workloads/small.yaml", "model: Org/Chat\nargs: [--kv-cache-dtype, fp8]\n")
+    given = {"site": "example-gpu", "model": "small"}
+    first = plan_run(Catalogue(), "hami", given).workload
+    own_templates("workloads/small.yaml", first.model_dump_json())
+    again = plan_run(Catalogue(), "hami", given).workload
+    assert (first.kv_bytes_per_token, again.kv_bytes_per_token) == (2048, 2048)
+
+
+def test_one_model_is_converted_for_each_kind_that_it_serves(hub, own_templates):
+    write_site(own_templates, "example", kubernetes_conn_id=EMBEDDED_CONN_ID)
+    services = [{"name": kind, "model": "Org/Chat", "kind": kind} for kind in ("chat", "embedding")]
+    plan = plan_run(Catalogue(), "cpu_shared", {"site": "lab", "services": services})
+    assert [each.cached_model.converted_for for each in plan.by_workload] == ["chat", "embedding"]
+
+
+def test_a_reranker_may_have_the_embedding_flag_that_reranking_implies(own_templates):
+    keys = CHAT | {"model": "/a.gguf", "tokenizer": "/a", "args": ["--embeddings", "--reranking"]}
+    own_templates("workloads/both.yaml", yaml.safe_dump(keys | {"kind": "rerank"}))
+    given = {"site": "example", "model": "both"}
+    assert plan_run(Catalogue(), "cpu_shared", given).tenants[0].command.count("--reranking") == 1
+    own_templates("workloads/both.yaml", yaml.safe_dump(keys | {"kind": "embedding"}))
+    with pytest.raises(InputError, match="--reranking"):
+        plan_run(Catalogue(), "cpu_shared", given)
+
+
+def test_llamacpp_is_given_no_folder_that_nobody_converts(own_templates, tmp_path):
+    path = write_model(tmp_path / "models" / "a", model_files())
+    write_site(own_templates, "example", host_paths=[str(tmp_path / "models")])
+    with pytest.raises(InputError, match="GGUF"):
+        plan_run(Catalogue(), "cpu_shared", {"site": "lab", "model": path})
 
 
 def test_a_power_run_takes_a_hub_id(hub):

@@ -11,7 +11,7 @@ from cotenant.config.hub.facts import read_facts
 from cotenant.config.hub.kinds import context_tokens, detect_kind, needs_own_code
 from cotenant.config.hub.kv_cache import kv_cache
 from cotenant.config.hub.names import parse_model_name
-from cotenant.config.hub.weights import q8_0_mib, weights_mib
+from cotenant.config.hub.weights import gguf_mib, weights_mib
 from tests.support.model_hub import decoder_config, decoder_tensors, model_files, plain, safetensors
 
 MIB = 2**20
@@ -139,7 +139,13 @@ def test_context(config, others, kind, tokens):
 )
 def test_weights_count_as_loaded(tensors, mib, as_q8_0):
     found = facts(tensors=tensors)
-    assert (weights_mib(found, "chat"), q8_0_mib(found)) == (mib, as_q8_0)
+    assert (weights_mib(found, "chat"), gguf_mib(found, "chat")) == (mib, as_q8_0)
+
+
+def test_a_quantised_model_grows_as_it_is_converted():
+    assert gguf_mib(facts(tensors={"a.weight": ("F8_E4M3", 4096, 8192)}), "embedding") == 64
+    ternary = decoder_config(quantization_config={"quant_method": "bitnet"})
+    assert gguf_mib(facts(ternary, {"a.weight": ("U8", 1024, 8192)}), "chat") == 34
 
 
 def test_an_output_layer_counts_unless_it_is_tied_or_unused():

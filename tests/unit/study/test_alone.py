@@ -49,6 +49,22 @@ def test_a_grid_of_shares_needs_no_further_runs_alone():
     assert [each.mode.single_tenant for each in plans.values()] == [True, True, False, False]
 
 
+@pytest.mark.parametrize(("search", "factors"), [("rate", [2]), ("none", [1, 2])])
+def test_only_a_service_with_an_slo_is_searched_alone_and_a_job_has_one_load(search, factors):
+    services = [CHAT, {"name": "free", "model": MODEL, "rate": 1}, "tiny-training"]
+    plans = study(services=services, search=search, load_factors=factors).plans
+    alone = [plans[f"alone_{name}"].params for name in ("chat", "free", "tiny-training")]
+    found = [(each.search, each.loads) for each in alone]
+    assert found == [(search, factors), ("none", factors), ("none", [1])]
+
+
+def test_a_grid_of_services_takes_the_study_s_load_factors():
+    given = {"site": "example", "modes": ["cpu_shared"], "load_factors": [1, 2]}
+    grid = {"services": [[CHAT], [CHAT, SEARCH]]}
+    plans = plan_study(Catalogue(), given | {"grid": grid}).plans
+    assert [each.params.loads for each in plans.values()] == [[1, 2]] * 4
+
+
 def test_the_stored_params_give_the_same_study_again():
     first = study(rounds=2)
     assert plan_study(Catalogue(), first.conf).plans == first.plans
@@ -58,3 +74,8 @@ def test_the_stored_params_give_the_same_study_again():
 def test_a_load_for_each_tenant_is_refused(param):
     with pytest.raises(InputError, match=next(iter(param))):
         study(**param)
+
+
+def test_an_arm_may_not_be_named_like_a_baseline():
+    with pytest.raises(InputError, match="alone_half"):
+        study(services=[CHAT], arms=[{"mode": "cpu_quota", "name": "alone_half"}])

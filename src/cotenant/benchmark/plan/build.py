@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+from cotenant.benchmark.plan.model_copies import is_llamacpp
 from cotenant.benchmark.plan.rate_search import usable_rates
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.schedules import MAX_POINT_REQUESTS, scheduled_counts
@@ -136,6 +137,7 @@ def _check_fit(plan: RunPlan) -> None:
         with naming_service(plan.service_at(index).name) if params.services else nullcontext():
             _check_context(own := plan.for_tenant_at(index))
             _check_prefix_caching(own)
+            _check_format(own)
     # The one load pod mounts the volumes that hold the tokenizers.
     volumes = [
         volume
@@ -162,6 +164,15 @@ def _check_context(plan: RunPlan) -> None:
             raise InputError(
                 f"{what} to {tokens}, but {each.name} takes at most {each.context_tokens}"
             )
+
+
+def _check_format(plan: RunPlan) -> None:
+    """Refuse a model's folder for llama.cpp, where cotenant does not convert it."""
+    if is_llamacpp(plan.engine) and f"models/{plan.files.model}" in plan.fingerprints:
+        raise InputError(
+            f"model: llama.cpp needs a GGUF file, and only an embedded site converts the folder "
+            f"{plan.files.model}. Name a workload file that has the GGUF file's path as `model`"
+        )
 
 
 def _check_prefix_caching(plan: RunPlan) -> None:

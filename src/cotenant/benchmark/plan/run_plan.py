@@ -230,9 +230,9 @@ class RunPlan(Model):
 
     @property
     def by_workload(self) -> list["RunPlan"]:
-        """The result of `for_tenant_at` for each distinct pair of a workload and an engine."""
+        """The result of `for_tenant_at` for each distinct workload, kind and engine."""
         plans = map(self.for_tenant_at, range(len(self.workloads) or 1))
-        return list({(each.workload.name, each.engine.name): each for each in plans}.values())
+        return list({(x.workload.name, x.workload.kind, x.engine.name): x for x in plans}.values())
 
     def service_at(self, index: int) -> Service:
         """Return the service of the tenant at `index` on a device.

@@ -220,7 +220,9 @@ def with_number_types(workload: Workload, engine: Engine, site_env: Mapping[str,
         if (size := getattr(workload, name))
         and (name in workload.derived or any(getattr(each, name) == size for each in same_model))
     }
-    return workload.model_copy(update=scaled)
+    # A bundle's copy of the workload has these sizes, and a rerun must not scale them again.
+    unscaled = tuple(name for name in workload.derived if name not in scaled)
+    return workload.model_copy(update=scaled | {"derived": unscaled})
 
 
 def _flags(engine: Engine, workload: Workload, site_env: Mapping[str, str]) -> dict[str, str]:

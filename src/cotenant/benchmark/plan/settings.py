@@ -1,6 +1,6 @@
 """Turns the params that a user gave into the full settings of a run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cotenant.benchmark.plan.datasets import dataset_settings
@@ -29,7 +29,7 @@ from cotenant.config.params import (
 from cotenant.config.service_files import given_services
 from cotenant.config.services import REQUEST_SETTINGS
 from cotenant.config.site import Site
-from cotenant.config.templates import DeviceKind, Mode, Suite
+from cotenant.config.templates import DeviceKind, Mode, Suite, Workload
 from cotenant.config.traces import first_seconds, length_s
 
 _DEFAULTS = LoadParams().model_dump()
@@ -49,6 +49,8 @@ DEFAULT_SEED = 42
 FORM_MARKER = "from_form"
 _MODELS = {"cpu": DEFAULT_MODEL, "gpu": "qwen3-4b"}
 _SUITES = {"cpu": DEFAULT_SUITE, "gpu": "default"}
+# The default suite's levels are long enough for a model of this size, which is the default model's.
+_QUICK_MODEL_MIB, _MOST_STRETCH = 140, 8
 
 
 def resolve_params(catalogue: Catalogue, mode: Mode | None, given: Mapping[str, Any]) -> RunParams:
@@ -68,7 +70,6 @@ def resolve_params(catalogue: Catalogue, mode: Mode | None, given: Mapping[str, 
             "suite": suite.name,
             "share": EQUAL_SHARES,
             "concurrency": suite.concurrency,
-            "duration_s": suite.duration_s,
             "trials": suite.trials,
             "seed": DEFAULT_SEED,
             "faults": suite.faults,
@@ -133,6 +134,7 @@ def _with_models(
     require_applicable({k: changed.get(k) for k in REQUEST_SETTINGS}, kinds, workload.name)
     return {
         "tenants": 1 if single_tenant else _default_tenants(given.get("share"), load),
+        "duration_s": _default_duration_s(suite, workloads, device_kind),
         **defaults,
         **given,
         **load.model_dump(),
@@ -164,16 +166,32 @@ def _with_services(
             f"services: they are {tenants} tenants, and this mode runs one. To measure each "
             "service alone and together, run compare_modes"
         )
-    first = services[0]
+    first, workloads = services[0], [catalogue.workload(e.model, site, e.kind) for e in services]
     return {
         "tenants": tenants,
         "arrival": "services",
-        **request_defaults(catalogue.workload(first.model, site, first.kind), suite),
+        "duration_s": _default_duration_s(suite, workloads, device_kind),
+        **request_defaults(workloads[0], suite),
         **given,
         "services": services,
         "model": first.model,
         "engine": first.engine,
     }
+
+
+def _default_duration_s(
+    suite: Suite, workloads: Sequence[Workload], device_kind: DeviceKind
+) -> int:
+    """Return the suite's seconds per level, which `quick` stretches for a larger model on a CPU.
+
+    A level must last several requests to be valid, and their time grows with the weights. The
+    author of a workload that states its own size has chosen lengths that suit it.
+    """
+    sizes = [e.gguf_weights_mib or 0 for e in workloads if e.kind == "chat" and e.derived]
+    if device_kind != "cpu" or suite.name != DEFAULT_SUITE:
+        return suite.duration_s
+    stretch = min(_MOST_STRETCH, max(1, round(max(sizes, default=0) / _QUICK_MODEL_MIB)))
+    return min(MAX_DURATION_S, suite.duration_s * stretch)
 
 
 def _require_agreement_with_services(params: RunParams, given: Mapping[str, Any]) -> None:

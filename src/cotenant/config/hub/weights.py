@@ -42,16 +42,20 @@ def weights_mib(facts: ModelFacts, kind: Kind) -> int | None:
     return math.ceil(sum(starmap(loaded_bytes, _loaded(facts, kind))) / 2**20) or None
 
 
-def q8_0_mib(facts: ModelFacts) -> int | None:
-    """Estimate the size of a chat model's weights once they are converted for llama.cpp."""
-    stated = _quantisation(facts).get("bits")
+def gguf_mib(facts: ModelFacts, kind: Kind) -> int | None:
+    """Estimate the size of the weights once they are converted for llama.cpp.
+
+    The converter undoes any quantisation, and writes Q8_0 for chat and 16 bits for other kinds.
+    """
+    quantisation = _quantisation(facts)
+    stated = 2 if quantisation.get("quant_method") == "bitnet" else quantisation.get("bits")
     bits = _FLOAT_BITS | dict.fromkeys(("I32", "U8"), stated if stated in (2, 3, 8) else 4)
     weights = sum(
         tensor.stored_bytes * 8 / bits.get(tensor.dtype, 8)
-        for name, tensor in _loaded(facts, "chat")
+        for name, tensor in _loaded(facts, kind)
         if not _QUANTISATION_SCALE.search(name)
     )
-    return math.ceil(weights * _Q8_0_BITS / 8 / 2**20) or None
+    return math.ceil(weights * (_Q8_0_BITS if kind == "chat" else 16) / 8 / 2**20) or None
 
 
 def _quantisation(facts: ModelFacts) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from cotenant.config.hub.folder import FolderAbsentError, lies_within, read_fold
 from cotenant.config.hub.kinds import context_tokens, detect_kind, needs_own_code
 from cotenant.config.hub.kv_cache import kv_cache
 from cotenant.config.hub.names import ModelName, parse_model_name
-from cotenant.config.hub.weights import q8_0_mib, weights_mib
+from cotenant.config.hub.weights import gguf_mib, weights_mib
 from cotenant.config.services import Kind
 from cotenant.config.site import Site
 from cotenant.config.templates import Workload
@@ -170,8 +170,8 @@ def _from_files(stated: Mapping[str, Any], facts: ModelFacts, site: Site | None)
         )
     scalable = ("weights_mib", "kv_bytes_per_token", "kv_bytes_per_request")
     found["derived"] = [key for key in scalable if found.get(key) and key not in stated]
-    if "weights_mib" in found["derived"] and kind == "chat":
-        found["gguf_weights_mib"] = q8_0_mib(facts)
+    if "weights_mib" in found["derived"]:
+        found["gguf_weights_mib"] = gguf_mib(facts, kind)
     is_on_gpu = site is not None and site.device.kind == "gpu"
     if kind == "chat" and is_on_gpu and not facts.has_chat_template and not stated.get("args"):
         _warn_of_no_chat_template(facts.location)

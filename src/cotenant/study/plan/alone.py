@@ -30,6 +30,10 @@ def with_services_alone(
     with_services = [arm for arm in arms if arm.conf(shared).get("services")]
     unshared = [arm for arm in with_services if arm.mode.single_tenant]
     sharing = [arm for arm in with_services if not arm.mode.single_tenant]
+    for arm in sharing:
+        # The verdict knows a baseline by its name.
+        if arm.name.startswith("alone_"):
+            raise InputError(f"arms: {arm.name}: only a service's baseline may be named alone_...")
     alone = [each for arm in unshared for each in _alone(catalogue, arm, arm, shared)]
     for arm in sharing:
         runner = next(iter(unshared), None) or unshared_arm(catalogue, arm.mode.device_kind)
@@ -53,9 +57,11 @@ def _alone(
     options = {key: value for key, value in runner.overrides.items() if not is_param(key, value)}
     for service in params.services:
         unused = _NOT_FOR_ONE_SERVICE | (set() if service.rate else {"concurrency"})
-        if service.kind == "batch":
-            unused |= {"load_factors", "search"}
+        # Without an SLO there is nothing to search for, and the service runs at the first factor.
+        unused |= set() if service.slo.has_slo else {"search"}
+        unused |= {"load_factors"} if service.kind == "batch" else set()
         own = {key: value for key, value in common.items() if key not in unused}
+        own["duration_s"] = params.duration_s  # Its default may depend on the other services.
         one = service.model_copy(update={"count": 1, "share": None})
         swept = [name_part(k, v) for k, v in arm.swept.items() if k in own and k != "services"]
         yield replace(

@@ -154,16 +154,23 @@ def outline_study(catalogue: Catalogue, given: Mapping[str, Any]) -> Outline:
         shared["site"] = arms[0].overrides.get("site") or default_site(
             catalogue, arms[0].mode.device_kind
         )
-    # An open-loop arrival is refused without rates or a trace, and only the grid may give them.
-    swept_load = {key: as_values(key, axes[key])[0] for key in ("rates", "trace") if key in axes}
+    # Some params are refused without rates, a trace or services, which a grid or arms may give.
+    loads = {"rates", "trace", "services"}.difference(*(arm.mode.options for arm in arms))
+    swept_load = {key: as_values(key, axes[key])[0] for key in loads & axes.keys()}
+    if (
+        "services" in loads - shared.keys()
+        and arms
+        and all("services" in a.overrides for a in arms)
+    ):
+        swept_load["services"] = arms[-1].overrides["services"]
     params = resolve_params(catalogue, None, shared | swept_load)
     chosen = params.model_dump(include={*shared, "site"})
-    if params.services:
+    if shared.get("services"):
         # They stay as they were stated, since an arm may give other defaults for the rest.
         chosen["services"] = [e.stated for e in given_services(catalogue, shared["services"])]
-        if study.max_tenants or study.load_per == "tenant":
-            name = "max_tenants" if study.max_tenants else "load_per"
-            raise InputError(f"{name}: with `services`, each states its own count and load")
+    if params.services and (study.max_tenants or study.load_per == "tenant"):
+        name = "max_tenants" if study.max_tenants else "load_per"
+        raise InputError(f"{name}: with `services`, each states its own count and load")
     arms = with_names(arms or _implied_arms(catalogue, params, chosen | axes), params.site)
     grid = study.grid
     if study.max_tenants:
@@ -278,7 +285,21 @@ def _plan_arms(
         raise InputError(f"none of {', '.join(skipped)} can run: {' | '.join(reasons)}")
     if len({plan.mode.device_kind for plan in plans.values()}) > 1:
         raise InputError("a study cannot compare CPU modes with GPU modes")
+    _require_one_revision(plans)
     return plans, skipped
+
+
+def _require_one_revision(plans: Mapping[str, RunPlan]) -> None:
+    """Refuse arms that would load two revisions of a model, as the copies of two sites may be."""
+    first: dict[str, tuple[str, str]] = {}
+    for arm, plan in plans.items():
+        for each in (each for each in plan.workloads or [plan.workload] if each.revision):
+            other, revision = first.setdefault(each.name, (arm, str(each.revision)))
+            if revision != each.revision:
+                raise InputError(
+                    f"model: {other} would load {each.model} at {revision}, and {arm} at "
+                    f"{each.revision}. Name one revision, such as {each.model}@{revision}"
+                )
 
 
 def _searches(
