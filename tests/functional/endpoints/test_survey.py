@@ -6,6 +6,7 @@ import socket
 import pytest
 import yaml
 
+from cotenant.benchmark.metrics.pod_output import parse_loads
 from cotenant.common.errors import InputError
 from cotenant.config.catalogue import Catalogue, bundled_folder, usual_sites
 from cotenant.config.endpoints import Endpoint
@@ -13,6 +14,7 @@ from cotenant.endpoints.client import KeyFilter
 from cotenant.endpoints.params import measure_request, site_request
 from cotenant.endpoints.plan import ExternalPlan
 from cotenant.endpoints.survey import plan_for_servers
+from tests.support.builders import at
 from tests.support.running_servers import running_server, write_certificate
 
 KEY = "sk-canary/0123456789abcdef"
@@ -69,7 +71,7 @@ def test_services_are_the_servers_in_order_and_need_no_model():
             planned(chat.url, embedder.url, chat.url, services=services)
     [level] = plan.levels
     assert [plan.rate_of(each, level) for each in plan.tenants] == [2, 2, None]
-    assert [plan.service_at(at).model for at in range(3)] == ["tiny", "tiny", "vectors"]
+    assert [plan.service_at(index).model for index in range(3)] == ["tiny", "tiny", "vectors"]
 
 
 def test_repeats_have_new_prompts_and_equal_settings_unless_a_seed_is_given():
@@ -259,3 +261,14 @@ def test_a_trigger_can_name_only_the_endpoints_of_a_site(cotenant, own_templates
     dry_run = ("run", "measure_endpoints", "--dry-run", "--format", "json")
     code, out, _ = cotenant(*dry_run, "--set", "endpoints=chat")
     assert (code, [row["url"] for row in json.loads(out)]) == (0, ["http://chat:8000/v1"])
+
+
+@pytest.mark.parametrize("is_forced", [True, False])
+def test_a_reply_is_short_of_its_own_requests_length_only_if_that_was_forced(is_forced):
+    with server_of() as server:
+        plan = planned(server.url, force_output_length=is_forced)
+    phase = {"start_ns": at(0), "end_ns": at(10), "duration_s": 10, "asked_tokens": [50]}
+    files = {"a/tenant-1/phase.json": json.dumps(phase).encode()}
+    [load] = parse_loads(files | {"a/tenant-1/profile_export.jsonl": b""}, plan)
+    asked = (load.phase.asked_tokens, load.asked_output_tokens)
+    assert asked == (([50], 64) if is_forced else (None, None))
