@@ -215,6 +215,12 @@ def rerun_of(contents: Contents) -> Rerun | None:
     runs = contents.rows("runs", origin="measured")
     if not runs or runs[0]["device_kind"] == "unknown":
         return None
+    dag_id, conf = _stored_params(contents, runs)
+    return Rerun(dag_id, _with_commits(conf, _hub_commits(contents)))
+
+
+def _stored_params(contents: Contents, runs: list[Row]) -> Rerun:
+    """Return the DAG and the params of a bundle's runs, with each model named as it was given."""
     if not contents.rows("studies"):
         return Rerun(bench_dag_id(runs[0]["mode"]), runs[0]["settings"])
     [study] = contents.rows("studies")
@@ -243,6 +249,28 @@ def rerun_of(contents: Contents) -> Rerun | None:
     comparison = {key: settings[key] for key in ("rounds", "margin_pct") if key in settings}
     baseline = [name for name in settings.get("baseline", []) if name in names]
     return Rerun(STUDY_DAG_ID, shared | comparison | {"arms": arms, "baseline": baseline})
+
+
+def _hub_commits(contents: Contents) -> dict[str, str]:
+    """Return `org/name@revision` for each model that the runs named by its hub id."""
+    artifacts = contents.rows("artifacts", kind="plan")
+    plans = (json.loads(contents.raw(each)) for each in artifacts if each["name"] == "plan.json")
+    return {
+        each["name"].lower(): f"{each['model']}@{each['revision']}"
+        for plan in plans
+        for each in (plan["workload"], *plan.get("workloads", ()))
+        if "/" in each["name"] and each["revision"]
+    }
+
+
+def _with_commits(value: Any, commits: Mapping[str, str], key: str = "") -> Any:
+    """Return params with each hub id pinned, since its branch may have moved by the next run."""
+    if isinstance(value, dict):
+        return {name: _with_commits(each, commits, name) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_with_commits(each, commits, key) for each in value]
+    is_model = isinstance(value, str) and key in ("model", "models", "services")
+    return commits.get(value.lower(), value) if is_model else value
 
 
 def bundled_templates(contents: Contents, shipped_too: bool = False) -> Iterator[tuple[str, bytes]]:
