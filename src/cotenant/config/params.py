@@ -338,7 +338,7 @@ class _DeploymentParams(Model):
     faults: Faults = Field(
         default=[],
         title="Faults",
-        description="What an offender does in the last tenant's place, after the load. On a GPU, "
+        description="What an offender does in one tenant's place, after the load. On a GPU, "
         "all but oom need the site's consent.",
     )
     victims: Victims = Field(

@@ -49,7 +49,7 @@ shared:
       The percentage of a tenant's measured requests that succeeded within its SLO's limits. A point
       has its worst tenant's value.
   - &work_rates
-    requests_per_s: Successful requests that ended inside the common window, per second.
+    requests_per_s: Successful requests that were done inside the common window, per second.
     inputs_per_s: Texts embedded or passages ranked by those requests, per second.
     real_time_factor: >-
       Transcription requests' latency divided by the length of their audio. Under 1 is faster than
