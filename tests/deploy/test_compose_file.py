@@ -69,7 +69,7 @@ def test_airflow_knows_every_setting(services):
 
 
 def test_the_brokers_visibility_timeout_exceeds_the_longest_task(services):
-    from cotenant.orchestration.dags.benchmark import (
+    from cotenant.orchestration.builders import (
         build_bench_dags,
         build_power_dag,
         build_probe_dag,
