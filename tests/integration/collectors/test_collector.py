@@ -145,12 +145,12 @@ def test_a_pod_program_needs_nothing_that_its_pod_lacks(name):
     imported += [
         alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names
     ]
+    in_load_pod = {path.name for path in program_files("load")}
     available = (
         sys.stdlib_module_names
         | {"aiperf", "pynvml"}
-        # AIPerf depends on psutil and aiohttp, so the load pod has them.
-        | ({"psutil"} if name == "load_agent.py" else set())
-        | ({"aiohttp"} if name == "timed_aiperf.py" else set())
+        # AIPerf depends on these, so the load pod has them.
+        | ({"aiohttp", "numpy", "psutil"} if name in in_load_pod else set())
         # The engine `job` has a PyTorch image.
         | ({"torch"} if name == "tiny_training.py" else set())
         # The MPI probe asks for an image that has mpi4py.
