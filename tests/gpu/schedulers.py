@@ -4,6 +4,9 @@ from tests.gpu.hardware import RefusedError
 from tests.gpu.installed import KAI_QUEUES, VOLCANO_QUEUES
 from tests.gpu.stacks import HAMI, KAI, VOLCANO
 
+# HAMi's chart marks these as `ignoredByScheduler`, and its extender counts them.
+_LEFT_TO_HAMI = {"nvidia.com/gpumem", "nvidia.com/gpumem-percentage", "nvidia.com/gpucores"}
+
 
 def schedule(cluster, placement, node):
     with placement.lock:
@@ -43,7 +46,7 @@ def _check_node(node, pod):
         if taint["effect"] != "PreferNoSchedule" and not tolerated:
             raise RefusedError(f"The node has the untolerated taint {taint['key']}")
     # Since 1.13, Volcano counts vgpu-memory-percentage too, although no node advertises it.
-    for name in pod.limits:
+    for name in pod.limits.keys() - (_LEFT_TO_HAMI if pod.scheduler == HAMI else set()):
         if "/" in name and node["status"]["allocatable"].get(name, "0") == "0":
             raise RefusedError(f"Insufficient {name}")
 

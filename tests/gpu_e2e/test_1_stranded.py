@@ -106,10 +106,10 @@ def test_a_sites_own_rights_are_enough_to_explain_what_the_scheduler_refuses(sta
     ],
 )
 def test_a_full_node_is_read_as_full(stack, mode, labels, limits, fitting, allocated):
-    scheduler = "hami-scheduler" if mode == "HAMi" else "default-scheduler"
-    requests = [
-        small(k.pod, f"p{n}", limits=limits, schedulerName=scheduler) for n in range(fitting + 1)
-    ]
+    # HAMi's webhook would set both.
+    hami = {"schedulerName": "hami-scheduler", "runtimeClassName": "nvidia"}
+    spec = hami if mode == "HAMi" else {}
+    requests = [small(k.pod, f"p{n}", limits=limits, **spec) for n in range(fitting + 1)]
     with labelled(stack, labels, mode), pods(stack, *requests) as bound:
         found = read_stranded(stack.kubeconfig)
     assert (len(bound), held(found)[:2]) == (fitting, (2, allocated))
