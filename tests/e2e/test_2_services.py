@@ -93,5 +93,6 @@ def test_one_command_compares_two_modes_for_the_example_against_each_service_alo
     for row in rows:
         assert row["met"] == (row["latency_ms"] <= row["limit_ms"])
         assert row["slowdown"] == pytest.approx(row["latency_ms"] / row["alone_latency_ms"])
+    [study] = stack.rows("SELECT study_id FROM results.studies ORDER BY started_at DESC LIMIT 1")
     query = "SELECT DISTINCT arm, service FROM results.service_faults WHERE study_id = %s"
-    assert len(stack.rows(query, rows[0]["study_id"])) == 6
+    assert len(stack.rows(query, study["study_id"])) == 6
