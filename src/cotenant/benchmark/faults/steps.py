@@ -136,7 +136,7 @@ def _run_trial(attempt: RunAttempt, trial_pods: FaultTrialPods, case: FaultCase)
     proof = prove(
         case.fault, watch.facts, None if plan.on_gpu else offender_cap_mib(plan, offender)
     )
-    verdict, service = judge_trial(proof, neighbours), plan.service_at(offender.index).name
+    verdict, service = judge_trial(proof, neighbours), plan.service_names[offender.name]
     return TrialResult(*verdict, proof, device, span, no_canary, neighbours, service)
 
 
@@ -347,8 +347,7 @@ def _neighbour(
     attempt: RunAttempt, name: str, device: str, shares: bool, harm: Harm, xids: list[int] | None
 ) -> Neighbour:
     exit_code = (termination_of(attempt.pods.pod(name)) or {}).get("exitCode")
-    plan = attempt.plan
-    service = next((plan.service_at(t.index).name for t in plan.tenants if t.name == name), None)
+    service = attempt.plan.service_names.get(name)
     return Neighbour(name, "victim" if shares else "canary", device, harm, exit_code, xids, service)
 
 

@@ -266,6 +266,11 @@ class RunPlan(Model):
         """Return `for_tenant_at` for the tenant with this name."""
         return self.for_tenant_at(next(each.index for each in self.tenants if each.name == name))
 
+    @property
+    def service_names(self) -> dict[str, str]:
+        """The name of each tenant's service, by the tenant's name."""
+        return {each.name: self.service_at(each.index).name for each in self.tenants}
+
     def workload_of(self, tenant_name: str) -> Workload:
         return self.for_tenant(tenant_name).workload
 

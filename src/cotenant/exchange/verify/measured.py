@@ -295,7 +295,7 @@ def _check_trial(
     }
     for name in sorted(harms.keys() - {row["neighbour"] for row in rows}):
         found.problems.append(f"{table_file('fault_neighbours')}: it lacks {name} of {source}")
-    neighbours, services = [], {t.name: plan.service_at(t.index).name for t in plan.tenants}
+    neighbours, services = [], plan.service_names
     for row in rows:
         # A self-checking loop that died has left no record.
         harm = harms.get(row["neighbour"]) or Harm(survived=False, error=row["error"])
@@ -327,7 +327,7 @@ def _check_trial(
     expected = {"verdict": verdict, "fired": proof.fired}
     expected |= {"injected_ns": injected_ns, "watched_until_ns": until_ns}
     if plan.params.services or trial.get("offender_service"):
-        expected["offender_service"] = plan.service_at(offender.index).name
+        expected["offender_service"] = services[offender.name]
     found.compare("fault_trials", trial, expected, source)
 
 
