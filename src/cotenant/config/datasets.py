@@ -18,7 +18,7 @@ _Tokens = Annotated[int, Field(ge=0, le=2_000_000), WHOLE]
 
 
 class Dataset(Model):
-    """Where the prompts of a service come from. It never holds any of their text."""
+    """Names a service's file of prompts, or describes their lengths. It holds no prompt's text."""
 
     # The name of a file in a templates folder's `datasets/`.
     file: str = Field(default="", max_length=300)

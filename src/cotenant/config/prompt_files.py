@@ -52,7 +52,7 @@ _LENGTH_KEYS = ("output_length", "output_tokens", "max_tokens")
 
 
 class Turn(NamedTuple):
-    """What a user says in one turn, with the reply and its length if the file has them."""
+    """Holds a user's message in one turn, with the reply and its length if the file has them."""
 
     texts: tuple[str, ...]
     reply: str = ""

@@ -56,7 +56,7 @@ _SIZING_WORDS = frozenset({"ttft", "itl", "tpot", "tokens", "replicas"})
 
 
 class Row(NamedTuple):
-    """What is stated of one service, and where: a file with a line, or a place in a list."""
+    """Holds one service's stated values, with their file and line or their place in a list."""
 
     place: str
     stated: dict[str, Any]

@@ -23,7 +23,7 @@ _LONGEST_TEMPORARY_FOLDER = 20
 
 
 class TenantAccess(NamedTuple):
-    """What a tenant's AIPerf needs that the stored plan does not hold."""
+    """Holds the settings of a tenant's AIPerf that are kept out of the stored plan."""
 
     key: str | None
     tokenizer_folder: Path

@@ -82,7 +82,7 @@ def split_url(url: str) -> tuple[str, Kind | None]:
 
 
 class _KnownModel(NamedTuple):
-    """What a model's own files say. Its location and its tokenizer are hub ids or folders."""
+    """Holds facts from a model's own files. Its location and tokenizer are hub ids or folders."""
 
     location: str
     kind: Kind | None

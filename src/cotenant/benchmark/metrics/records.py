@@ -123,7 +123,7 @@ class Phase:
 
 @dataclass(frozen=True)
 class Work:
-    """What a tenant was asked to do: its kind of model, and the size of each request."""
+    """Describes a tenant's work: its kind of model, and the size of each request."""
 
     kind: Kind = "chat"
     # The service's name, in a run whose services each have a load of their own.

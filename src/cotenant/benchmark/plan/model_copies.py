@@ -1,4 +1,4 @@
-"""Where the embedded node's pods find a model.
+"""Computes the paths at which the embedded node's pods find a model.
 
 They reach no hub and see only the cache folder, so each model is copied there in the form that its
 engine reads. The paths follow from the plan alone, and `stack.model_files` fills them on first use.

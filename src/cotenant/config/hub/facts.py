@@ -34,7 +34,7 @@ class Tensor(BaseModel):
 
 
 class ModelFacts(BaseModel):
-    """What a model's files say about it. This is what the cache on disk holds for each commit."""
+    """Holds the facts read from a model's files. They are cached on disk for each commit."""
 
     model_config = ConfigDict(defer_build=True)
 

@@ -33,7 +33,7 @@ class Script(NamedTuple):
 
 
 class _UnknownValueError(Exception):
-    """Only the running shell could tell a word's value."""
+    """Raised for a word of a script whose value is known only when the shell runs it."""
 
 
 def last_command(command: Sequence[str], env: Mapping[str, str]) -> Script | None:

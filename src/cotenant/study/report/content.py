@@ -318,7 +318,7 @@ class StudyContent:
 
     @cached_property
     def service_faults(self) -> list[Row]:
-        """What each fault did to each listed service in each arm, at worst over the rounds."""
+        """Return each fault's worst effect on each listed service in each arm, over all rounds."""
         ids = [run.run_id for run in self.judgement.study.runs if run.services]
         return rows_of(self.connection, _SERVICE_FAULTS, ids) if ids else []
 

@@ -199,7 +199,7 @@ class MixScenario:
 
     @cached_property
     def _places(self) -> dict[Arm, Place]:
-        """Each configuration's place, with the candidates first and the best of them first."""
+        """Rank the configurations: those that qualify from best to worst, and then the others."""
         out = {
             arm: place
             for arm, capacity in self.capacities.items()
@@ -286,7 +286,7 @@ class MixScenario:
 
     @cached_property
     def ranking(self) -> list[RankedArm]:
-        """Each configuration's row of the ranking, the best first and the baselines last."""
+        """Return the ranking's rows, with the best configuration first and the baselines last."""
         baseline = Place("baseline", MixReason.BASELINE.of())
         ranked = []
         for arm, place in (self._places | dict.fromkeys(self._alone, baseline)).items():

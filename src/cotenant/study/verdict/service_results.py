@@ -62,7 +62,7 @@ class ServiceResult:
 
     @cached_property
     def points(self) -> dict[float, dict[int, list[PointFacts]]]:
-        """Its verified points, by load in rising order and by round."""
+        """Return the service's verified points, grouped by rising load and then by round."""
         found: dict[float, dict[int, list[PointFacts]]] = defaultdict(dict)
         for run in self.arm.runs:
             for load, points in self.readings.levels(run).items():
