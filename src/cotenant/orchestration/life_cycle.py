@@ -144,7 +144,8 @@ class LifeCycle(ABC, Generic[J, A]):
         """Return the last task, whose success or failure becomes that of the whole DAG run.
 
         It is a teardown, since marking a DAG run as failed skips ordinary tasks, and Airflow
-        counts a skipped last task as a success.
+        counts a skipped last task as a success. The job's last step must lead to it directly, or
+        Airflow would fail a DAG run whose step was cut off after it had stored all of its result.
         """
 
         @task(do_xcom_push=False, show_return_value_in_logs=False, **REPEATABLE)

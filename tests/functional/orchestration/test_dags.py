@@ -100,6 +100,18 @@ def test_a_run_validates_first_always_tears_down_and_ends_on_its_verdict(dags, d
     assert not any(task.do_xcom_push or task.durable for task in pod_tasks)
 
 
+@pytest.mark.parametrize("dag_id", [*BENCH, "node_probe", "power_model", "measure_endpoints"])
+def test_only_the_verdict_decides_the_state_of_a_jobs_dag_run(dags, dag_id):
+    # Airflow also counts any task that only the teardown follows. If that task is cut off after it
+    # has stored its results, the DAG run fails while the warehouse says that the job succeeded.
+    deciding = {
+        task.task_id
+        for task in dags[dag_id].tasks
+        if all(each.task_id == "teardown" for each in task.downstream_list)
+    }
+    assert deciding == {"verdict"}
+
+
 def test_every_param_draws_a_usable_field(dags):
     for dag_id in ("compare_modes", *BENCH):
         dag = dags[dag_id]

@@ -177,21 +177,29 @@ def test_the_time_for_which_a_large_transfer_waited_for_this_process_is_noted(se
         with server.accept()[0] as served:
             served.sendall(served.recv(size, socket.MSG_WAITALL))
 
+    pauses_ns, sizes = [], []
+
+    def hold_up_the_loop():
+        time.sleep(0.3)
+        pauses_ns.append(time.perf_counter_ns())
+
+    def receive(data):
+        # One turn of the loop can read the whole reply, so the pause has to come within a read.
+        if not sizes:
+            hold_up_the_loop()
+        sizes.append(len(data))
+
     async def exchange():
         transport, client = connect(Poller(), bytes(size), server.getsockname())
-        client.data = bytearray()
+        client.data_received = receive
         serving = asyncio.get_running_loop().run_in_executor(None, echo)
-        pauses_ns = []
-        # The event loop is held up once in the upload, and once in the download.
-        for has_begun in (lambda: True, lambda: client.data):
-            await until(has_begun)
-            time.sleep(0.3)
-            pauses_ns.append(time.perf_counter_ns())
+        hold_up_the_loop()
         await until(lambda: client.has_ended)
         await serving
-        return transport.hold_ups, pauses_ns, len(client.data)
+        return transport.hold_ups
 
-    hold_ups, pauses_ns, received = asyncio.run(exchange())
-    assert received == size
+    hold_ups = asyncio.run(exchange())
+    assert sum(sizes) == size
+    assert len(pauses_ns) == 2
     for resumed_ns in pauses_ns:
         assert any(start_ns < resumed_ns < end_ns for start_ns, end_ns in hold_ups)

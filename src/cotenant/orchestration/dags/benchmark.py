@@ -112,7 +112,7 @@ def _bench_dag(catalogue: Catalogue, versions: Sequence[Mode]) -> DAG:
             faults = run.pod_task("faults", run_fault_trials, execution_timeout=LOAD_LIMIT)
         teardown, verdict = run.teardown_task(setups), run.verdict_task(validate)
         chain(validate, *setups, load, evidence_after, faults, teardown, verdict)
-        load >> faults
+        load >> faults >> verdict
         evidence_after >> teardown
     return with_form(dag, bench_form(catalogue, *versions))
 

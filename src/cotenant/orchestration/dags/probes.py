@@ -43,7 +43,9 @@ def build_probe_dag() -> DAG:
         # One task runs them all, or the node would wait for the scheduler between two probes.
         run_probes = partial(steps.run_probes, install_tools=obtain_probe_tools)
         probes = job.pod_task("probes", run_probes, execution_timeout=_PROBES_LIMIT)
-        chain(validate, *setups, probes, job.teardown_task(setups), job.verdict_task(validate))
+        teardown, verdict = job.teardown_task(setups), job.verdict_task(validate)
+        chain(validate, *setups, probes, teardown, verdict)
+        probes >> verdict
     return with_form(dag, _form(Catalogue()))
 
 
