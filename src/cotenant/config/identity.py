@@ -10,6 +10,7 @@ BURST_DAG_ID = "burst_sweep"
 POWER_DAG_ID = "power_model"
 PROBE_DAG_ID = "node_probe"
 ENDPOINTS_DAG_ID = "measure_endpoints"
+FLEET_DAG_ID = "size_fleet"
 SWEEP_DAG_IDS = (PLACEMENT_DAG_ID, BURST_DAG_ID)
 OTHER_DAG_IDS = (POWER_DAG_ID, PROBE_DAG_ID, ENDPOINTS_DAG_ID, *SWEEP_DAG_IDS, JANITOR_DAG_ID)
 # The simulators' pseudo-mode, in which any share can be had and sharing costs nothing.

@@ -95,6 +95,9 @@ def _isolation(value: object) -> str:
     return _ISOLATION_WORDS.get(canonical(value), canonical(value))
 
 
+IsolationParam = Annotated[Isolation, BeforeValidator(_isolation)]
+
+
 class Goal(Slo):
     """The SLO, the price of a device, and the isolation by which results are judged."""
 
@@ -103,7 +106,7 @@ class Goal(Slo):
         title="Price of a device per hour",
         description="In any currency; costs come out in the same. 0 leaves them out.",
     )
-    isolation: Annotated[Isolation, BeforeValidator(_isolation)] = Field(
+    isolation: IsolationParam = Field(
         default="none",
         title="Isolation needed",
         description="What must not reach a tenant from its neighbour: none, crashes, or "

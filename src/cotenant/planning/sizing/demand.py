@@ -1,26 +1,18 @@
 """The demand to size for: models with their traffic and SLOs, from a file of services."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from cotenant.common.errors import InputError
 from cotenant.common.tables.table import InputFile
 from cotenant.common.validation import Model, canonical
-from cotenant.config.params import Goal
+from cotenant.config.datasets import DatasetParam
+from cotenant.config.params import Goal, IsolationParam
 from cotenant.config.service_files import Row, read_rows
+from cotenant.config.services import LOAD_SETTINGS, AudioS, Inputs, Kind
 
 MAX_ROWS = 10_000
-# These columns of a file of services bear on a run, and not on a fleet's size.
-_UNREAD = ("engine", "share", "inputs", "audio_s")
-# What cannot be sized, each with the values that change nothing, and why others are refused.
-_NOT_SIZED = {
-    "kind": (("chat",), "only chat models can be sized; leave this service out"),
-    "slo_latency_ms": (("0", "0.0"), "only slo_ttft_ms and slo_itl_ms can be sized for"),
-    "dataset": ((), "it cannot be sized for; give input_tokens and output_tokens"),
-    "prefix_caching": (("false", "no", "off", "0"), "it cannot be sized for; leave it out"),
-}
 
 
 class Work(NamedTuple):
@@ -46,30 +38,56 @@ class Demand(Model):
 
     name: str = Field(default="", max_length=200)
     model: str = Field(default="", max_length=200)
+    # None leaves the kind to the model's own files.
+    kind: Annotated[Kind, BeforeValidator(canonical)] | None = None
+    engine: str | None = None
     count: int = Field(default=1, ge=1, le=1_000_000)
     rate: float | None = Field(default=None, ge=1e-6, le=1e7)
     concurrency: int | None = Field(default=None, ge=1, le=10_000_000)
     burstiness: float = Field(default=1, ge=0.01, le=1)
     input_tokens: int | None = Field(default=None, ge=1, le=1_000_000)
     output_tokens: int | None = Field(default=None, ge=1, le=100_000)
+    inputs: Inputs | None = None
+    audio_s: AudioS | None = None
+    dataset: DatasetParam = None
+    prefix_caching: bool | None = None
+    # The share that each replica must have. None leaves it to the plan.
+    share: float | None = Field(default=None, gt=0, le=1)
+    isolation: IsolationParam = "none"
     slo_ttft_ms: float = Field(default=0, ge=0, le=1e7)
     slo_itl_ms: float = Field(default=0, ge=0, le=1e7)
+    slo_latency_ms: float = Field(default=0, ge=0, le=1e7)
     slo_percentile: float = Field(default=99, ge=50, le=100)
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
+        if self.kind == "batch":
+            if self.rate or self.concurrency or not self.share:
+                raise ValueError("a batch job takes no requests; give the `share` that it gets")
+            return self
         if (self.rate is None) == (self.concurrency is None):
             raise ValueError("give either a rate (requests/s for each model) or a concurrency")
         if self.concurrency and self.burstiness != 1:
             raise ValueError("burstiness needs a rate")
-        if not (self.slo_ttft_ms or self.slo_itl_ms):
-            raise ValueError("give an SLO: slo_ttft_ms, slo_itl_ms or both")
+        if not (self.slo_ttft_ms or self.slo_itl_ms or self.slo_latency_ms):
+            raise ValueError("give an SLO: slo_ttft_ms, slo_itl_ms or slo_latency_ms")
         return self
 
     @property
     def load(self) -> float:
-        """The load on each model: requests per second, or requests in flight."""
-        return self.rate or self.concurrency or 0
+        """The load on each model: requests per second, requests in flight, or one batch job."""
+        return self.rate or self.concurrency or 1
+
+    @property
+    def label(self) -> str:
+        """The name by which messages and layouts call the service."""
+        return self.name or self.model or "the model"
+
+    @property
+    def service_settings(self) -> dict[str, Any]:
+        """The stated settings of its requests and SLO, as an item of a run's `services`."""
+        others = {"name", "count", "share", "isolation", *LOAD_SETTINGS}
+        return self.model_dump(mode="json", exclude=others, exclude_defaults=True)
 
     @property
     def work(self) -> Work:
@@ -86,7 +104,7 @@ def read_demands(file: InputFile, defaults: Mapping[str, Any]) -> tuple[list[Dem
 
     `defaults` stand in for the cells that are blank or absent.
     """
-    rows, ignored = read_rows(file.name, file.content, MAX_ROWS, _UNREAD)
+    rows, ignored = read_rows(file.name, file.content, MAX_ROWS)
     return [_demand(row, defaults) for row in rows], ignored
 
 
@@ -95,10 +113,7 @@ def _demand(row: Row, defaults: Mapping[str, Any]) -> Demand:
 
     A row that gives a rate or a concurrency takes the default for neither.
     """
-    stated = dict(row.stated)
-    for name, (usual, advice) in _NOT_SIZED.items():
-        if name in stated and canonical(stated.pop(name)) not in usual:
-            raise InputError(f"{row.place}: {name}: {advice}")
+    stated = row.stated
     has_load = "rate" in stated or "concurrency" in stated
     taken = {k: v for k, v in defaults.items() if not (has_load and k in ("rate", "concurrency"))}
     return Demand.parse(taken | stated, row.place)
