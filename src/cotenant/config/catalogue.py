@@ -6,9 +6,10 @@ import logging
 import os
 import re
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 from cotenant.common.errors import InputError
 from cotenant.common.input_files import parse_mapping, read_limited
@@ -127,12 +128,23 @@ class Catalogue:
         self._locate = locate
         self._located: dict[str, Site] = {}
         self._site_elsewhere = cache(site_elsewhere)
+        self._added_sites: dict[str, Site] = {}
         self._folders = template_folders() if folders is None else folders
         self._loaded: dict[Path, tuple[Template, str]] = {}
         self._traces: dict[Path, TraceFile] = {}
         self._models = ModelReader()
         # By workload: the commit, or the folder's digest, of the model whose files were read.
         self._model_versions: dict[str, str] = {}
+
+    def with_site(self, site: Site) -> Self:
+        """Return a catalogue that has this site in place of any other of its name.
+
+        The two catalogues share what they have read of models, so neither asks the hub again.
+        """
+        other = copy(self)
+        other._added_sites = self._added_sites | {canonical(site.name): site}
+        other._located = self._located | {site.name: site}
+        return other
 
     def names(self, kind: type[Template]) -> list[str]:
         return sorted(self._files(kind))
@@ -288,11 +300,13 @@ class Catalogue:
         }
 
     def _load_elsewhere(self, spelling: object) -> tuple[Template, str] | None:
-        """Return a site that is defined in an Airflow connection, with its SHA-256.
+        """Return a site that is from `with_site` or from an Airflow connection, with its SHA-256.
 
-        Return None if there is no such connection, or if a site's file has that name.
+        Return None if there is no such site. A site's file wins over a connection.
         """
         name = canonical(spelling)
+        if added := self._added_sites.get(name):
+            return added, hashlib.sha256(added.model_dump_json().encode()).hexdigest()
         has_file = name in map(canonical, [EMBEDDED_SITE, *self.names(Site)])
         if has_file or not re.fullmatch(r"\w{1,50}", name, re.ASCII):
             return None
