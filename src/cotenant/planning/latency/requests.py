@@ -56,6 +56,8 @@ class ServerLimits(NamedTuple):
     # The most tokens in one step.
     batch_tokens: int | None = None
     kv_cache_tokens: int | None = None
+    # With prefix caching, a preempted request computes again only what was evicted meanwhile.
+    prefix_caching: bool = False
 
 
 class LatencyModel(Protocol):
