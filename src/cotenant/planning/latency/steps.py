@@ -1,0 +1,228 @@
+"""The latency model of an engine that generates tokens: what a step costs, and how that is fitted.
+
+Numba and SciPy are imported on first use, so that importing this module stays cheap.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cotenant.common.errors import InputError
+from cotenant.planning.latency.requests import Recording, Requests, ServerLimits, Timings
+
+_Floats = NDArray[np.float64]
+
+# A fit replays the requests about a thousand times, so it reads only the start of a long recording.
+_MOST_MEASURED = 1500
+_LOOKAHEADS = (0.0, 0.5, 1.0)
+# The penalty on each of the model's times, in their order. Of terms that the records cannot tell
+# apart, the fit takes the one with the lowest. So what is unexplained goes to the terms that every
+# engine has, and counts as the engine's work rather than as a delay, which would build no queue.
+_PENALTIES = np.array([0.0, 0.0, 0.3, 1.0, 3.0, 3.0, 3.0, 3.0])
+# The relative error below which a closer fit earns no more weight.
+_LEAST_SPREAD = 0.01
+_SHORTEST_S = 1e-6
+
+
+class StepModel(NamedTuple):
+    """The times, in seconds, that add up to one step of an engine with continuous batching."""
+
+    # Every step reads the weights.
+    step_s: float
+    # Each token in the step, of a prompt or a reply, goes through the layers.
+    token_s: float
+    # Each decoding request is sampled and streamed, and its KV cache is read.
+    sequence_s: float = 0.0
+    context_token_s: float = 0.0
+    # Each prompt token attends to each token before it.
+    token_pair_s: float = 0.0
+    # A step with prompt tokens takes a slower path, such as one without a CUDA graph.
+    prefill_step_s: float = 0.0
+    # This is added each time that the step's tokens double. A larger batch reads more of a mixture's
+    # experts, but ever fewer new ones.
+    doubling_s: float = 0.0
+    # A request spends this long outside the engine, in the network and the tokenizer.
+    delay_s: float = 0.0
+    # A step is scheduled when this fraction of the step before it is still to run.
+    lookahead: float = 0.0
+
+    def replay(self, requests: Requests, limits: ServerLimits) -> Timings:
+        """Return the timings that these requests would have on a server that starts idle."""
+        from cotenant.planning.latency import step_kernel
+
+        _check(requests, limits)
+        return step_kernel.replay(self, requests, limits)
+
+    def slowed(self, factor: float) -> Self:
+        """Return the model of a server whose work all takes `factor` times as long."""
+        return self._make([*(factor * seconds for seconds in self[:-1]), self.lookahead])
+
+
+def fit_steps(recordings: Sequence[Recording], limits: ServerLimits) -> StepModel:
+    """Return the model whose replay of the recordings comes closest to their measured requests.
+
+    The timings of the other requests are never read. TTFT jumps where a queue begins, which gives
+    a search false minima. So the first pass fits only the time per token and the whole latency,
+    and the later ones add TTFT and weigh each metric by how closely it can be fitted.
+    """
+    recordings = [recording for recording in recordings if recording.is_measured.any()]
+    if not recordings:
+        raise InputError("there is no measured request to fit a latency model to")
+    for recording in recordings:
+        _check(recording.requests, limits)
+    most = max(_MOST_MEASURED // len(recordings), 100)
+    search = _Search([_Target(recording, most) for recording in recordings], limits)
+    rough = search.rough()
+    return min((search.refined(rough, lookahead) for lookahead in _LOOKAHEADS))[1]
+
+
+def _check(requests: Requests, limits: ServerLimits) -> None:
+    """Raise InputError if the server could not answer these requests."""
+    counts = (limits.max_sequences, limits.batch_tokens, limits.kv_cache_tokens)
+    if any(count is not None and count < 1 for count in (*counts, requests.concurrency)):
+        raise InputError("a server's limits and a closed loop's concurrency must be at least 1")
+    if not np.isfinite(requests.arrival_s[: requests.concurrency]).all():
+        raise InputError("a request has no time of arrival")
+    longest = (requests.input_tokens + requests.output_tokens).max(initial=0)
+    if limits.kv_cache_tokens and longest > limits.kv_cache_tokens:
+        raise InputError(
+            f"a request of {longest} tokens does not fit in a KV cache of {limits.kv_cache_tokens}"
+        )
+
+
+class _Target:
+    """The measured latencies of one recording, and the requests that bear on them."""
+
+    def __init__(self, recording: Recording, most_measured: int) -> None:
+        requests = recording.requests
+        self.measured = np.flatnonzero(recording.is_measured)[:most_measured]
+        self.input_tokens = np.maximum(requests.input_tokens[self.measured], 1)
+        self.gaps = np.maximum(requests.output_tokens[self.measured] - 1, 0)
+        self.seconds = self.metrics(recording.timings)
+        if not all(np.isfinite(seconds).all() for seconds in self.seconds):
+            raise InputError("a measured request lacks one of its timings")
+        # Later requests are replayed too, as far as they can overlap with the measured ones.
+        kept = self.measured[-1] + 1 + max(most_measured, 4 * (requests.concurrency or 0))
+        self.requests = Requests(*(column[:kept] for column in requests[:3]), requests.concurrency)
+
+    def metrics(self, timings: Timings) -> list[_Floats]:
+        """Return the measured requests' TTFT, time per token and whole latency."""
+        arrival, first, end = (times[self.measured] for times in timings)
+        per_token = (end - first)[self.gaps > 0] / self.gaps[self.gaps > 0]
+        return [np.maximum(s, _SHORTEST_S) for s in (first - arrival, per_token, end - arrival)]
+
+
+class _Search:
+    """A least-squares search for a model's times, each as a multiple of its typical size."""
+
+    def __init__(self, targets: list[_Target], limits: ServerLimits) -> None:
+        self._targets, self._limits = targets, limits
+        self._units = _typical_times(targets, limits)
+        self._measured = [np.log(seconds) for t in targets for seconds in t.seconds]
+        self._sorted = [np.sort(logs) for logs in self._measured]
+
+    def _model(self, point: _Floats, lookahead: float) -> StepModel:
+        return StepModel._make([*(point * self._units).tolist(), lookahead])
+
+    def _errors(self, point: _Floats, lookahead: float) -> list[_Floats]:
+        """Return the errors in the logarithm of each metric of each recording, in two ways.
+
+        Request by request, they show how latency depends on length and load. Rank by rank, they
+        still hold where chance decides which requests share a step.
+        """
+        from cotenant.planning.latency import step_kernel
+
+        model = self._model(point, lookahead)
+        predicted = [
+            np.log(seconds)
+            for target in self._targets
+            for seconds in target.metrics(step_kernel.replay(model, target.requests, self._limits))
+        ]
+        return [
+            errors
+            for logs, measured, ranked in zip(predicted, self._measured, self._sorted, strict=True)
+            for errors in (logs - measured, np.sort(logs) - ranked)
+        ]
+
+    def _descend(self, start: _Floats, lookahead: float, weights: _Floats, step: float) -> _Floats:
+        """Return the point near `start` with the least weighted errors and penalties."""
+        from scipy.optimize import nnls
+
+        sizes = [len(logs) for logs in self._measured for _ in range(2)]
+        weights = np.repeat(weights, sizes)
+
+        def residuals(point: _Floats) -> _Floats:
+            errors = weights * np.concatenate(self._errors(point, lookahead))
+            return np.concatenate([errors, _PENALTIES * point])
+
+        point, current = start, residuals(start)
+        for _ in range(12):
+            # The differences are wide, since a replay changes in small jumps.
+            slopes = np.column_stack(
+                [(residuals(point + step * axis) - current) / step for axis in np.eye(len(point))]
+            )
+            aim = nnls(slopes, slopes @ point - current, maxiter=1000)[0]
+            tried = [point + part * (aim - point) for part in (1, 0.5, 0.25, 0.1)]
+            best, errors = min(((p, residuals(p)) for p in tried), key=lambda t: t[1] @ t[1])
+            gain = 1 - (errors @ errors) / max(current @ current, 1e-12)
+            if gain > 0:
+                point, current = best, errors
+            if gain < 0.003:
+                break
+        return point
+
+    def rough(self) -> _Floats:
+        """Return the point that best fits the time per token and the whole latency."""
+        start = np.array([0.5, 0.5, 0.1, 0.1, 0, 0, 0, 0])
+        weights = np.tile([1, 1, 10, 10, 10, 10.0], len(self._targets))
+        return self._descend(start, 0.0, weights, 0.05)
+
+    def _spreads(self, point: _Floats, lookahead: float) -> _Floats:
+        errors = self._errors(point, lookahead)
+        return np.sqrt([e @ e / max(len(e), 1) + _LEAST_SPREAD**2 for e in errors])
+
+    def refined(self, point: _Floats, lookahead: float) -> tuple[float, StepModel]:
+        """Return the loss and the model that the search reaches from `point`."""
+        for step in (0.05, 0.02, 0.01):
+            point = self._descend(point, lookahead, 1 / self._spreads(point, lookahead), step)
+        sizes = np.repeat([len(logs) for logs in self._measured], 2)
+        loss = 2 * sizes @ np.log(self._spreads(point, lookahead))
+        return float(loss + np.sum((_PENALTIES * point) ** 2)), self._model(point, lookahead)
+
+
+def _typical_times(targets: list[_Target], limits: ServerLimits) -> _Floats:
+    """Return each of the model's times as it would be if it alone explained a typical latency."""
+    ttft_s, per_token_s, latency_s = (
+        np.concatenate([target.seconds[metric] for target in targets]) for metric in range(3)
+    )
+    input_tokens = np.concatenate([target.input_tokens for target in targets])
+    prompt = float(np.mean(input_tokens))
+    # The quickest requests waited least.
+    token_s = float(np.quantile(ttft_s / input_tokens, 0.1))
+    prefill_s = token_s * prompt
+    step_s = float(np.median(per_token_s)) if len(per_token_s) else prefill_s
+    batch = min(max(_most_at_once(t) for t in targets), limits.max_sequences)
+    context = prompt + float(np.mean(np.concatenate([target.gaps for target in targets]))) / 2
+    return np.array(
+        [
+            step_s,
+            token_s,
+            step_s / batch,
+            step_s / batch / context,
+            2 * token_s / prompt,
+            prefill_s,
+            step_s / np.log2(1 + batch),
+            prefill_s,
+        ]
+    )
+
+
+def _most_at_once(target: _Target) -> int:
+    """Return about how many requests were generating at once, at the most."""
+    if target.requests.concurrency:
+        return target.requests.concurrency
+    arrival_s = target.requests.arrival_s[target.measured]
+    first_s, end_s = np.sort(arrival_s + target.seconds[0]), np.sort(arrival_s + target.seconds[2])
+    return int(np.max(np.arange(1, len(first_s) + 1) - np.searchsorted(end_s, first_s), initial=1))
