@@ -39,6 +39,12 @@ class Timings(NamedTuple):
             latency_ms=1000 * (self.end_s - self.arrival_s),
         )
 
+    def in_flight(self) -> NDArray[np.int64]:
+        """Return how many requests were in flight as each one arrived, counting itself."""
+        arrived = np.searchsorted(np.sort(self.arrival_s), self.arrival_s, side="right")
+        ended = np.searchsorted(np.sort(self.end_s), self.arrival_s, side="right")
+        return np.maximum(arrived - ended, 1)
+
 
 class Recording(NamedTuple):
     """The requests that one server answered at one load, with their measured timings."""
