@@ -29,13 +29,42 @@ def layout_for(device: Device, shares: Sequence[float]) -> list[MigProfile] | No
     """Return a profile for each share, or None if there is no legal layout of them.
 
     Each has the most memory that its share holds, and the number of compute slices that is nearest
-    to its share. If the GPU has not so many, each has the fewest that come with that memory.
+    to its share. If the GPU has not so many, each has the fewest that come with that memory. So
+    does a share that is exactly a profile's memory, which is how 1g.20gb is told from 2g.20gb.
     """
     choices = [_largest_within(device, share) for share in shares]
     if not all(choices):
         return None
     layouts = ([each[end] for each in choices] for end in (-1, 0))
     return next((layout for layout in layouts if is_legal(device, layout)), None)
+
+
+def share_for(device: Device, profile: MigProfile) -> float:
+    """Return a share for which a tenant gets this profile, such as 1/2 for 3g.20gb."""
+    return _shares_that_give(device, profile)[0]
+
+
+def shares_for(device: Device, layout: Sequence[MigProfile]) -> list[float]:
+    """Return shares that add up to at most 1, and for which `layout_for` gives this legal layout.
+
+    4g.20gb needs over half, so beside 3g.20gb it gets what is left after that profile's memory.
+    """
+    shares = [share_for(device, each) for each in layout]
+    if sum(shares) > 1 + ROUNDING:
+        largest = shares.index(max(shares))
+        shares = [min(_shares_that_give(device, each)) for each in layout]
+        shares[largest] += 1 - sum(shares)
+    return shares
+
+
+def _shares_that_give(device: Device, profile: MigProfile) -> list[float]:
+    """Return those of a profile's parts of the memory and of the slices that give it."""
+    parts = (
+        memory_share(device, profile),
+        profile.slices / _slices(device),
+        profile.memory_mib / device.memory_mib,
+    )
+    return [each for each in parts if layout_for(device, [each]) == [profile]] or [parts[0]]
 
 
 def _largest_within(device: Device, share: float) -> list[MigProfile]:
@@ -48,7 +77,10 @@ def _largest_within(device: Device, share: float) -> list[MigProfile]:
         if each.slices <= slices and each.memory_mib <= (share + ROUNDING) * device.memory_mib
     ]
     most = max((memory_share(device, each) for each in fitting), default=0)
-    return [each for each in fitting if memory_share(device, each) == most]
+    largest = [each for each in fitting if memory_share(device, each) == most]
+    if largest and abs(largest[0].memory_mib / device.memory_mib - share) <= ROUNDING:
+        return largest[:1]
+    return largest
 
 
 def _slices(device: Device) -> int:

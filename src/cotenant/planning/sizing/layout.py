@@ -73,9 +73,13 @@ class Instance(Model):
     """One replica on a card, with the load that the plan sends to it."""
 
     replica: Replica
-    # The share that it is given, which is at least the replica's own.
+    # The share that it is given. That is at least the replica's own, or gives the same MIG profile.
     share: float
     load: float
+    # The plan's instances that are like this one serve the copies of the service from `first_copy`
+    # on, and each of those copies has `per_copy` of them. `packing.list_cards` deals them out.
+    first_copy: int = 0
+    per_copy: int = 1
 
 
 class Mix(Model):

@@ -1,0 +1,234 @@
+"""The integer program that chooses each service's replicas and fills the cards with them.
+
+One set of variables counts the copies of a service that have each cover. Another counts the cards
+that go along each arc of a `CardSpace`. The two meet in one constraint for each kind of slot. No
+variable stands for one card or one copy, so the program's size does not depend on their numbers.
+"""
+
+import ctypes
+import math
+import os
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cotenant.planning.sizing.covers import Choices, Cover, Group, Option
+from cotenant.planning.sizing.slots import Arc, CardSpace, Fill, Pattern
+
+# What counts against a packing among equally cheap ones. Each replica counts 1.
+_LONE_TENANT = 0.5
+_FULL_LOAD = 0.1
+_UNCAPPED = 0.005
+_PREDICTED = 0.002
+# The search among equally cheap packings ends by these, and so does not depend on the clock.
+_TIE_NODES = 20
+_TIE_GAP = 1e-4
+
+
+class Solution(NamedTuple):
+    """The services' covers, and the cards' slots for them."""
+
+    groups: Sequence[Group]
+    patterns: Sequence[Pattern]
+
+
+class PackingProgram:
+    """The program for some services and card types, which is solved for cost and then for ties."""
+
+    def __init__(
+        self,
+        services: Sequence[Choices],
+        spaces: Mapping[str, CardSpace],
+        prices: Mapping[str, float],
+        spares: int,
+        known_cost: float,
+    ) -> None:
+        """Build the program. `known_cost` is that of any packing, and limits the cards."""
+        self._services, self._spaces, self._spares = services, spaces, spares
+        # The solver's tolerances are absolute, so costs are given in units of the cheapest card.
+        self._unit = min(prices.values())
+        self._costs: list[float] = []
+        self._penalties: list[float] = []
+        self._most: list[float] = []
+        self._entries: list[tuple[Hashable, int, float]] = []
+        # The range of each constraint that is not simply at least 0.
+        self._ranges: dict[Hashable, tuple[float, float]] = {}
+        self._cover_columns = [self._add_service(at) for at in range(len(services))]
+        self._arc_columns = {
+            name: self._add_card_type(space, prices[name]) for name, space in spaces.items()
+        }
+        if spares:
+            self._add_spares(prices, known_cost)
+
+    def cheapest(self, time_limit_s: float) -> tuple[Solution | None, float]:
+        """Return the cheapest solution found, if any, and a cost that none can be below."""
+        result = self._solve(self._costs, {}, {"time_limit": time_limit_s, "mip_rel_gap": 0})
+        bound = result.mip_dual_bound
+        return self._read(result.x), self._unit * bound if bound and math.isfinite(bound) else 0
+
+    def preferred(self, cost: float, time_limit_s: float) -> Solution | None:
+        """Return a solution of at most this cost with few replicas and much headroom, if found."""
+        # An unused slot could make a lone tenant look accompanied.
+        exact = {slot: (0.0, 0.0) for space in self._spaces.values() for slot in space.slots}
+        ranges = {**exact, "cost": (0, cost / self._unit + 1e-7)}
+        options = {"time_limit": time_limit_s, "mip_rel_gap": _TIE_GAP, "node_limit": _TIE_NODES}
+        return self._read(self._solve(self._penalties, ranges, options).x)
+
+    def _add_column(
+        self,
+        entries: Sequence[tuple[Hashable, float]],
+        *,
+        cost: float = 0,
+        penalty: float = 0,
+        most: float = math.inf,
+    ) -> int:
+        """Add a whole-number variable with its coefficient in each named constraint."""
+        column = len(self._costs)
+        self._costs.append(cost / self._unit)
+        self._penalties.append(penalty)
+        self._most.append(most)
+        entries = [*entries, ("cost", cost / self._unit)]
+        self._entries += [(row, column, value) for row, value in entries if value]
+        return column
+
+    def _add_service(self, service: int) -> list[int]:
+        """Add a variable for each of a service's covers, or else for each of its options."""
+        choices = self._services[service]
+        demand, options, row = choices.demand, choices.options, ("service", service)
+
+        def add(cover: Cover, copies: int, part: float, most: int) -> int:
+            used = [(options[at], copies * count) for at, count in cover.items()]
+            slots = [(option.slot, -count) for option, count in used]
+            penalty = sum(count * self._penalty(option, demand.load) for option, count in used)
+            return self._add_column([(row, part), *slots], penalty=penalty, most=most)
+
+        if choices.covers is not None:
+            self._ranges[row] = (demand.count, demand.count)
+            return [add(cover, 1, 1, demand.count) for cover in choices.covers]
+        scale = min(demand.load, options[0].capacity)
+        self._ranges[row] = (demand.load / scale, math.inf)
+        return [
+            add({at: 1}, demand.count, min(1, each.capacity / scale), choices.even_cover(at)[at])
+            for at, each in enumerate(options)
+        ]
+
+    def _penalty(self, option: Option, load: float) -> float:
+        card = self._spaces[option.slot.card].card
+        return (
+            1
+            + _FULL_LOAD * load / (load + option.capacity)
+            + _UNCAPPED * (card.shares != "whole" and not card.caps_compute)
+            + _PREDICTED * (not option.replica.is_measured)
+        )
+
+    def _add_card_type(self, space: CardSpace, price: float) -> list[int]:
+        """Add a variable for the number of cards, and return one for each arc.
+
+        No more cards leave a fill than reach it. The others stay that full.
+        """
+        card = space.card
+        in_use = (("device", card.device), -1 if self._spares else 0)
+        self._add_column([((card.name, space.empty), 1), in_use], cost=price)
+        lone = _LONE_TENANT * (card.shares != "whole")
+        return [
+            self._add_column(
+                [((card.name, start), -1), ((card.name, end), 1), (slot, 1)],
+                penalty=lone * ((end.tenants == 1) - (start.tenants == 1)),
+            )
+            for start, slot, end in space.arcs
+        ]
+
+    def _add_spares(self, prices: Mapping[str, float], known_cost: float) -> None:
+        """Add a variable for each kind of device, which is 1 if it is in use and so has spares."""
+        cheapest: dict[str, float] = {}
+        for name, space in self._spaces.items():
+            device = space.card.device
+            cheapest[device] = min(prices[name], cheapest.get(device, math.inf))
+        for device, price in cheapest.items():
+            most_cards = math.ceil(known_cost / price)
+            self._add_column([(("device", device), most_cards)], cost=self._spares * price, most=1)
+
+    def _solve(
+        self,
+        objective: Sequence[float],
+        ranges: Mapping[Any, tuple[float, float]],
+        options: Mapping[str, float],
+    ) -> Any:
+        # SciPy is slow to import.
+        from scipy.optimize import Bounds, LinearConstraint, milp
+        from scipy.sparse import csc_array
+
+        rows: dict[Hashable, int] = {}
+        names, columns, values = zip(*self._entries, strict=True)
+        indices = [rows.setdefault(name, len(rows)) for name in names]
+        matrix = csc_array((values, (indices, columns)), shape=(len(rows), len(objective)))
+        ranges = {**self._ranges, **ranges}
+        least, most = np.array([ranges.get(name, (0, math.inf)) for name in rows]).T
+        with _without_stdout():
+            return milp(
+                objective,
+                integrality=1,
+                bounds=Bounds(0, self._most),
+                constraints=LinearConstraint(matrix, least, most),
+                options=dict(options),
+            )
+
+    def _read(self, values: Any) -> Solution | None:
+        """Return the solution that the variables' values stand for, if there are any."""
+        if values is None:
+            return None
+        counts, groups, patterns = [round(value) for value in values.tolist()], [], []
+        for service, columns in enumerate(self._cover_columns):
+            chosen = {at: counts[column] for at, column in enumerate(columns) if counts[column]}
+            choices = self._services[service]
+            if choices.covers is not None:
+                if sum(chosen.values()) != choices.demand.count:
+                    return None
+                groups += [Group(service, n, choices.covers[at]) for at, n in chosen.items()]
+                continue
+            # The solver accepts a load that is short by its tolerance.
+            while not choices.is_enough(chosen):
+                weakest = max(chosen, default=0)
+                chosen[weakest] = chosen.get(weakest, 0) + 1
+            groups.append(Group(service, choices.demand.count, chosen))
+        for name, space in self._spaces.items():
+            flows = zip(space.arcs, self._arc_columns[name], strict=True)
+            patterns += _paths(space.empty, {arc: counts[at] for arc, at in flows if counts[at]})
+        return Solution(groups, patterns)
+
+
+def _paths(empty: Fill, flows: dict[Arc, int]) -> Iterator[Pattern]:
+    """Split the numbers of cards along the arcs into patterns. This uses up `flows`."""
+    leaving: dict[Fill, list[Arc]] = defaultdict(list)
+    for arc in flows:
+        leaving[arc.start].append(arc)
+    while leaving[empty]:
+        path = [max(leaving[empty], key=flows.__getitem__)]
+        while onward := leaving[path[-1].end]:
+            path.append(max(onward, key=flows.__getitem__))
+        cards = min(flows[arc] for arc in path)
+        for arc in path:
+            flows[arc] -= cards
+            if not flows[arc]:
+                leaving[arc.start].remove(arc)
+        yield Pattern([arc.slot for arc in path], cards)
+
+
+@contextmanager
+def _without_stdout() -> Iterator[None]:
+    """Discard what compiled code prints meanwhile.
+
+    HiGHS, SciPy's solver, prints a debugging line for some programs, which would spoil JSON output.
+    """
+    kept, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 1)
+    try:
+        yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(kept, 1)
+        os.close(kept)
+        os.close(nowhere)

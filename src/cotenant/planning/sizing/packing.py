@@ -1,0 +1,275 @@
+"""Packs unlike services on the cheapest cards.
+
+First-fit decreasing gives an answer at once. An integer program then looks for a cheaper one and
+for a lower bound, and last for the best of the equally cheap ones.
+"""
+
+import math
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from cotenant.planning.sizing.covers import Choices, Group, choices_for, slots_of
+from cotenant.planning.sizing.demand import Demand
+from cotenant.planning.sizing.integer_program import PackingProgram, Solution
+from cotenant.planning.sizing.layout import CardType, Instance, Mix, Packing, Replica
+from cotenant.planning.sizing.slots import CardSpace, Slot, shares_on
+
+TIME_LIMIT_S = 30.0
+# The most covers of unlike replicas that are listed for one service, and for all together.
+_MAX_COVERS = 500
+_MAX_COVERS_IN_ALL = 20_000
+# With more replicas than this, the solver's tolerances no longer tell whole numbers apart.
+_MAX_REPLICAS = 10**9
+_SAME_COST = 1e-12
+
+
+class Tenant(NamedTuple):
+    """An instance on one card, and the copy of its service that it belongs to, counted from 0."""
+
+    instance: Instance
+    copy: int
+
+
+class Card(NamedTuple):
+    """One card of a plan."""
+
+    type: CardType
+    # The index of its mix.
+    mix: int
+    tenants: list[Tenant]
+
+
+def pack(
+    demands: Sequence[Demand],
+    cards: Sequence[CardType],
+    replicas: Sequence[Replica],
+    *,
+    splits_evenly: bool,
+    spares: int = 0,
+    time_limit_s: float = TIME_LIMIT_S,
+) -> Packing:
+    """Return the cheapest mixes that take every demand, or the fewest cards if a price is missing.
+
+    With `splits_evenly`, one copy of a service has like replicas with equal loads. Otherwise unlike
+    replicas add up, each with a load in proportion to its capacity. `spares` empty cards are added
+    for each kind of device in use. At the time limit the best packing so far is returned, and with
+    a limit of 0 that of first-fit decreasing.
+    """
+    deadline = time.monotonic() + time_limit_s
+    problem = _Problem(demands, cards, replicas, splits_evenly, spares)
+    groups = problem.cheapest_looking_groups()
+    mixes, bound = problem.mixes_of(Solution(groups, [])), problem.simple_bound()
+    if time_limit_s > 0 and slots_of(problem.services, groups).total() <= _MAX_REPLICAS:
+        mixes, bound = _improved(problem, mixes, bound, deadline)
+    cost = problem.cost_of(mixes)
+    return Packing(mixes, cost, cost if bound >= cost * (1 - 1e-9) else bound)
+
+
+def list_cards(mixes: Sequence[Mix]) -> list[Card]:
+    """Spell out a plan card by card, and say which copy of its service each instance belongs to."""
+    dealt = Counter[tuple[object, ...]]()
+
+    def tenant(instance: Instance) -> Tenant:
+        replica = instance.replica
+        kind = (replica.service, instance.first_copy, replica.card, replica.share)
+        dealt[key := (*kind, replica.mig_profile)] += 1
+        return Tenant(instance, instance.first_copy + (dealt[key] - 1) // instance.per_copy)
+
+    return [
+        Card(mix.card, at, [tenant(each) for each in mix.instances])
+        for at, mix in enumerate(mixes)
+        for _ in range(mix.cards)
+    ]
+
+
+class _Problem:
+    """What there is to pack and to pack it on, and the arithmetic that needs no solver."""
+
+    def __init__(
+        self,
+        demands: Sequence[Demand],
+        cards: Sequence[CardType],
+        replicas: Sequence[Replica],
+        splits_evenly: bool,
+        spares: int,
+    ) -> None:
+        types, by_service = {card.name: card for card in cards}, defaultdict(list)
+        for replica in replicas:
+            by_service[replica.service].append(replica)
+        with_copies = max(1, sum(demand.count > 1 for demand in demands))
+        most = min(_MAX_COVERS, _MAX_COVERS_IN_ALL // with_copies)
+        self.services = [
+            choices_for(each, types, by_service[at], splits_evenly=splits_evenly, most_covers=most)
+            for at, each in enumerate(demands)
+        ]
+        slots = {option.slot for each in self.services for option in each.options}
+        self.spaces = {
+            name: CardSpace(card, own)
+            for name, card in types.items()
+            if (own := [slot for slot in slots if slot.card == name])
+        }
+        is_priced = all(card.price_per_hour for card in cards)
+        self.prices = {
+            name: (types[name].price_per_hour or 1) if is_priced else 1.0 for name in self.spaces
+        }
+        self.spares = spares
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the integer program has every packing, so that its bound holds for all.
+
+        It gives all copies of a service the same cover if there are too many covers to list.
+        """
+        return all(space.is_complete for space in self.spaces.values()) and all(
+            each.covers is not None or each.demand.count == 1 for each in self.services
+        )
+
+    def cost_of(self, mixes: Sequence[Mix]) -> float:
+        return math.fsum(mix.cards * self.prices[mix.card.name] for mix in mixes)
+
+    def cheapest_looking_groups(self) -> list[Group]:
+        """Give each service the like replicas that would cost least if no room were wasted."""
+        groups = []
+        for service, choices in enumerate(self.services):
+            covers = [choices.even_cover(at) for at in range(len(choices.options))]
+            costs = [self._cost_of_room(choices, at) * each[at] for at, each in enumerate(covers)]
+            groups.append(Group(service, choices.demand.count, covers[costs.index(min(costs))]))
+        return groups
+
+    def simple_bound(self) -> float:
+        """Return the least cost if no room on any card were wasted."""
+        total = 0.0
+        for choices in self.services:
+            load, options = choices.demand.load, list(enumerate(choices.options))
+            rooms = [self._cost_of_room(choices, at) for at, _ in options]
+            if choices.covers is None:
+                costs = [rooms[at] * max(1, load / each.capacity) for at, each in options]
+            else:
+                costs = [sum(rooms[at] * n for at, n in each.items()) for each in choices.covers]
+            total += choices.demand.count * min(costs)
+        cheapest = min(self.prices.values())
+        return self.rounded_up(max(total, cheapest) + self.spares * cheapest)
+
+    def rounded_up(self, bound: float) -> float:
+        """Raise a lower bound to a whole number of cards, if they all cost the same."""
+        price, *others = set(self.prices.values())
+        return bound if others else price * math.ceil(bound / price * (1 - 1e-9) - 1e-6)
+
+    def mixes_of(self, solution: Solution) -> list[Mix]:
+        """Put the instances in a solution's slots, and any that lack one on further cards."""
+        lacking = slots_of(self.services, solution.groups)
+        for slots, cards in solution.patterns:
+            for slot in slots:
+                lacking[slot] -= cards
+        further = [each for space in self.spaces.values() for each in space.first_fit(lacking)]
+        instances, waiting = self._instances(solution.groups)
+        filled = Counter[tuple[int, ...]]()
+        for slots, cards in sorted([*solution.patterns, *further], key=lambda each: -each.cards):
+            for members, count in _deal(slots, cards, waiting):
+                filled[members] += count
+        mixes = [
+            self._mix([instances[at] for at in members], count)
+            for members, count in sorted(filled.items(), key=lambda each: (-each[1], each[0]))
+        ]
+        in_use = {mix.card.device: mix.card for mix in sorted(mixes, key=self._dearest_first)}
+        spares = [Mix(card=card, instances=[], cards=self.spares) for card in in_use.values()]
+        return [*mixes, *spares] if self.spares else mixes
+
+    def _dearest_first(self, mix: Mix) -> tuple[float, int]:
+        return -self.prices[mix.card.name], mix.cards
+
+    def _cost_of_room(self, choices: Choices, option: int) -> float:
+        slot = choices.options[option].slot
+        return slot.size * self.prices[slot.card]
+
+    def _instances(self, groups: Sequence[Group]) -> tuple[list[Instance], "_Waiting"]:
+        """Return the distinct instances, and how many of each wait for each kind of slot."""
+        instances: list[Instance] = []
+        waiting: _Waiting = defaultdict(deque)
+        numbered = Counter[int]()
+        for service, copies, cover in groups:
+            choices = self.services[service]
+            busy = min(1, choices.demand.load / choices.capacity_of(cover))
+            for at, count in cover.items():
+                replica, slot, capacity = choices.options[at]
+                load = choices.demand.load / count if len(cover) == 1 else busy * capacity
+                waiting[slot].append([len(instances), copies * count])
+                instances.append(
+                    Instance(
+                        replica=replica,
+                        share=replica.share,
+                        load=min(load, capacity) if choices.demand.rate else math.ceil(load - 1e-9),
+                        first_copy=numbered[service],
+                        per_copy=count,
+                    )
+                )
+            numbered[service] += copies
+        return instances, waiting
+
+    def _mix(self, instances: Sequence[Instance], cards: int) -> Mix:
+        replicas = [each.replica for each in instances]
+        card = self.spaces[replicas[0].card].card
+        stated = [self.services[each.service].demand.share is not None for each in replicas]
+        shares = zip(instances, shares_on(card, replicas, stated), strict=True)
+        given = [each.model_copy(update={"share": share}) for each, share in shares]
+        return Mix(card=card, instances=given, cards=cards)
+
+
+# For each kind of slot, the index of each instance that needs one, with how many are still needed.
+_Waiting = Mapping[Slot, deque[list[int]]]
+
+
+def _deal(
+    slots: Sequence[Slot], cards: int, waiting: _Waiting
+) -> Iterator[tuple[tuple[int, ...], int]]:
+    """Fill cards that have these slots, and yield each set of instances with its number of cards.
+
+    A set is repeated for as long as its instances last, since each distinct mix must be run.
+    """
+    while cards:
+        members = []
+        heads = {}
+        for slot in slots:
+            if queue := waiting[slot]:
+                head = queue[0]
+                members.append(head[0])
+                heads[head[0]] = (head, queue)
+                head[1] -= 1
+                if not head[1]:
+                    queue.popleft()
+        if not members:
+            return
+        taken = Counter(members)
+        repeats = min(cards - 1, *(heads[at][0][1] // count for at, count in taken.items()))
+        for at, count in taken.items() if repeats else ():
+            head, queue = heads[at]
+            head[1] -= repeats * count
+            if not head[1]:
+                queue.popleft()
+        cards -= 1 + repeats
+        yield tuple(sorted(members)), 1 + repeats
+
+
+def _improved(
+    problem: _Problem, mixes: list[Mix], bound: float, deadline: float
+) -> tuple[list[Mix], float]:
+    """Return the best mixes and the highest lower bound that the solver finds in time."""
+    cost = problem.cost_of(mixes)
+    program = PackingProgram(problem.services, problem.spaces, problem.prices, problem.spares, cost)
+
+    def take_if_no_dearer(solution: Solution | None) -> None:
+        nonlocal mixes, cost
+        found = problem.mixes_of(solution) if solution else mixes
+        if problem.cost_of(found) <= cost * (1 + _SAME_COST):
+            mixes, cost = found, problem.cost_of(found)
+
+    if cost > bound * (1 + _SAME_COST) and (left_s := deadline - time.monotonic()) > 0:
+        solution, proven = program.cheapest(left_s)
+        take_if_no_dearer(solution)
+        if problem.is_complete:
+            bound = max(bound, problem.rounded_up(proven))
+    if (left_s := deadline - time.monotonic()) > 0:
+        take_if_no_dearer(program.preferred(cost, left_s))
+    return mixes, bound

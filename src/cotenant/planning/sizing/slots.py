@@ -1,0 +1,185 @@
+"""Says which instances fit on one card together, and which share each of them then gets.
+
+To a card, an instance is only a slot of some size, whichever service it belongs to. So the ways to
+fill a card do not grow with the number of services.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from cotenant.benchmark.plan.default_shares import spread
+from cotenant.benchmark.plan.mig_layouts import is_legal, layout_for, shares_for
+from cotenant.config.devices import ROUNDING, Device
+from cotenant.planning.sizing.demand import Demand
+from cotenant.planning.sizing.layout import CardType, Replica
+
+# Past this many arcs for one card type, its shares are rounded up to whole percents.
+_MAX_ARCS = 20_000
+_ISOLATIONS = ("none", "crashes", "slowdowns")
+
+
+class Slot(NamedTuple):
+    """The room that one instance takes on a type of card."""
+
+    # Its part of the card. The sizes on one card never add up to more than 1.
+    size: float
+    card: str
+    mig_profile: str = ""
+    is_alone: bool = False
+    # On a card of equal parts: whether it must not get a larger part than its own.
+    is_exact: bool = False
+
+
+class Pattern(NamedTuple):
+    """The slots on one card, and how many cards have just those."""
+
+    slots: Sequence[Slot]
+    cards: int
+
+
+class Fill(NamedTuple):
+    """How full a card is, in no more detail than decides what else fits on it."""
+
+    # How many tenants it has, where 2 stands for any more as well.
+    tenants: int
+    # The most tenants that can still be added.
+    places: int = 0
+    # The share that is free, or on a card of equal parts the size of a part.
+    room: float = 0
+    mig_profiles: tuple[str, ...] = ()
+
+
+class Arc(NamedTuple):
+    """The step from one fill of a card to another, by adding a slot."""
+
+    start: Fill
+    slot: Slot
+    end: Fill
+
+
+def slot_for(card: CardType, demand: Demand, replica: Replica) -> Slot:
+    """Return the room that a replica takes, which is all of the card if it cannot share one."""
+    is_exposed = _ISOLATIONS.index(card.isolation) < _ISOLATIONS.index(demand.isolation)
+    if card.shares == "whole" or is_exposed:
+        return Slot(1, card.name, is_alone=True)
+    if card.shares == "mig_profiles" and replica.mig_profile:
+        slices = max(each.slices for each in card.mig_profiles)
+        return Slot(replica.mig_profile.slices / slices, card.name, replica.mig_profile.name)
+    if card.shares == "equal_parts":
+        return Slot(1 / _parts(replica.share), card.name, is_exact=demand.share is not None)
+    return Slot(replica.share, card.name)
+
+
+def shares_on(card: CardType, replicas: Sequence[Replica], stated: Sequence[bool]) -> list[float]:
+    """Return the share of each replica on one card. Those whose share is `stated` get no more."""
+    own = [each.share for each in replicas]
+    if card.shares == "mig_profiles":
+        device, layout = _device(card), [each.mig_profile for each in replicas if each.mig_profile]
+        is_right = sum(own) <= 1 + ROUNDING and layout_for(device, own) == layout
+        return own if is_right else shares_for(device, layout)
+    if card.shares == "equal_parts":
+        return [1 / _parts(max(own))] * len(own)
+    # A lone tenant keeps its own share, since some modes refuse to give all of a card.
+    if len(own) == 1 or all(stated):
+        return own
+    kept = [share if is_stated else None for share, is_stated in zip(own, stated, strict=True)]
+    return spread([_percent(share) for share in own], kept) or own
+
+
+class CardSpace:
+    """All the ways to fill one type of card with some kinds of slot.
+
+    Each is a path along `arcs` from `empty`, which may end anywhere.
+    """
+
+    def __init__(self, card: CardType, slots: Collection[Slot]) -> None:
+        self.card = card
+        self.slots = sorted(slots, reverse=True)
+        self.empty = Fill(0, card.max_tenants, 1)
+        self._device = _device(card)
+        self._profiles = {each.name: each for each in card.mig_profiles}
+        self._sizes = {slot: slot.size for slot in slots}
+        self.arcs: list[Arc] = []
+        # False if sizes were rounded up, so that some ways to fill a card are left out.
+        self.is_complete = True
+        for arc in self._find_arcs():
+            if len(self.arcs) == _MAX_ARCS and card.shares == "any":
+                self._round_sizes()
+                break
+            self.arcs.append(arc)
+
+    def first_fit(self, wanted: Mapping[Slot, int]) -> list[Pattern]:
+        """Pack this card type's slots by first-fit decreasing, all the like cards at once."""
+        left = {slot: wanted[slot] for slot in self.slots if wanted.get(slot, 0) > 0}
+        patterns = []
+        while left:
+            fill, taken = self.empty, Counter[Slot]()
+            for slot, count in left.items():
+                while taken[slot] < count and (fuller := self._add(fill, slot)):
+                    fill = fuller
+                    taken[slot] += 1
+            cards = min(left[slot] // count for slot, count in taken.items())
+            patterns.append(Pattern(list(taken.elements()), cards))
+            left = {s: rest for s, count in left.items() if (rest := count - cards * taken[s])}
+        return patterns
+
+    def _round_sizes(self) -> None:
+        self._sizes = {slot: _percent(slot.size) / 100 for slot in self.slots}
+        self.is_complete = all(abs(s.size - size) < ROUNDING for s, size in self._sizes.items())
+        self.arcs = list(self._find_arcs())
+
+    def _find_arcs(self) -> Iterator[Arc]:
+        """Yield the arcs of the paths that add slots from the largest to the smallest."""
+        fills, known = [self.empty], {self.empty}
+        for slot in self.slots:
+            for fill in fills:  # It grows meanwhile, so that a slot can be added many times.
+                if fuller := self._add(fill, slot):
+                    yield Arc(fill, slot, fuller)
+                    if fuller not in known:
+                        known.add(fuller)
+                        fills.append(fuller)
+
+    def _add(self, fill: Fill, slot: Slot) -> Fill | None:
+        """Return a card's fill with one more slot, or None if that does not fit."""
+        if not fill.places or (slot.is_alone and fill.tenants):
+            return None
+        if slot.is_alone:
+            return Fill(1)
+        tenants, places = min(2, fill.tenants + 1), fill.places - 1
+        if self.card.shares == "mig_profiles":
+            names = tuple(sorted((*fill.mig_profiles, slot.mig_profile)))
+            is_mixed = names[0] != names[-1]
+            if is_mixed and self.card.params.get("strategy") == "single":
+                return None
+            fits = is_legal(self._device, [self._profiles[name] for name in names])
+            return Fill(tenants, places, mig_profiles=names) if fits else None
+        if self.card.shares == "equal_parts":
+            if not fill.tenants:
+                return Fill(1, min(places, _parts(slot.size) - 1), slot.size)
+            fits = slot.size == fill.room or (slot.size < fill.room and not slot.is_exact)
+            return Fill(tenants, places, fill.room) if fits else None
+        # Rounding makes equal sums equal, in whichever order they were added up.
+        room = round(fill.room - self._sizes[slot], 12)
+        if room < -ROUNDING / 2:
+            return None
+        places = min(places, math.floor((room + ROUNDING) / self._sizes[self.slots[-1]]))
+        return Fill(tenants, places, room) if places else Fill(tenants)
+
+
+def _device(card: CardType) -> Device:
+    """Return a device with no more than the facts on which its MIG layouts depend."""
+    memory_mib = card.memory_mib or max((each.memory_mib for each in card.mig_profiles), default=1)
+    return Device.model_construct(
+        name=card.device, kind="gpu", memory_mib=memory_mib, mig_profiles=card.mig_profiles
+    )
+
+
+def _parts(share: float) -> int:
+    """Return the most equal parts of a card that each hold this share."""
+    return math.floor(1 / share + ROUNDING)
+
+
+def _percent(share: float) -> int:
+    return max(1, math.ceil(100 * share - ROUNDING))
