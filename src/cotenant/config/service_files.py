@@ -28,7 +28,7 @@ _YAML_START = re.compile(r"(\s|#.*\n)*+(---|- |\{|\[\s*\{|services:)")
 _TEXTS = {
     "name": ("service", "label"),
     "model": ("workload",),
-    **dict.fromkeys(("kind", "engine", "dataset", "prefix_caching"), ()),
+    **dict.fromkeys(("kind", "engine", "dataset", "prefix_caching", "isolation"), ()),
 }
 _NUMBERS = {
     "count": ("models", "copies", "instances", "quantity", "number_of_models"),
@@ -132,6 +132,11 @@ def _suffix(name: str) -> str:
 def _as_services(rows: Collection[Row], source: str, default_model: str | None) -> list[Service]:
     if not 1 <= len(rows) <= MAX_SERVICES:
         raise InputError(f"{source}: expected 1 to {MAX_SERVICES} services, got {len(rows)}")
+    if isolated := [row.place for row in rows if "isolation" in row.stated]:
+        raise InputError(
+            f"{isolated[0]}: isolation: only a fleet's plan takes it for each service. For a run or "
+            "a study, leave it out of the file and set the param isolation"
+        )
     defaults = {"model": default_model} if default_model else {}
     return [Service.parse(defaults | row.stated, row.place) for row in rows]
 

@@ -89,6 +89,11 @@ class Mix(Model):
     # A spare card has none.
     instances: list[Instance]
     cards: int
+    label: Label = "predicted"
+    # The runs in which this mix met its SLOs at the planned load.
+    run_ids: list[str] = Field(default_factory=list)
+    # For a way of equal tenants: the params of the measured run, which deploy the same servers.
+    measured_params: dict[str, Any] | None = None
 
 
 class NeededRun(NamedTuple):
