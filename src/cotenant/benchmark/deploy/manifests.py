@@ -261,19 +261,25 @@ def tenant_objects(
     tenant_metadata = metadata(plan, attempt, tenant.name, "tenant")
     shared = shared_objects(plan, attempt, tenant)
     pod = tenant_pod(plan, attempt, tenant, mps)
-    if not (operator := plan.engine.operator):
+    if not plan.engine.operator:
         return [*shared, pod]
+    operated = operated_object(plan, tenant, pod, frontend_pod(plan, attempt, tenant))
+    return [*shared, operated | {"metadata": tenant_metadata}]
+
+
+def operated_object(
+    plan: RunPlan, tenant: Tenant, worker: Manifest, frontend: Manifest
+) -> Manifest:
+    """Return the unnamed custom object from which the engine's operator creates these two pods."""
+    assert plan.engine.operator
     names = {
-        "worker": _pod_template(pod),
-        "frontend": _pod_template(frontend_pod(plan, attempt, tenant)),
+        "worker": _pod_template(worker),
+        "frontend": _pod_template(frontend),
         "uses_mps": tenant.checks("mps_client"),
-        "image_version": version_in_tag(pod["spec"]["containers"][0]["image"]),
+        "image_version": version_in_tag(worker["spec"]["containers"][0]["image"]),
         "default_image_version": version_in_tag(plan.engine.runtime.image),
     }
-    return [
-        *shared,
-        fill(operator.object, names, f"engine {plan.engine.name}") | {"metadata": tenant_metadata},
-    ]
+    return dict(fill(plan.engine.operator.object, names, f"engine {plan.engine.name}"))
 
 
 def shared_objects(plan: RunPlan, attempt: AttemptId, tenant: Tenant) -> list[Manifest]:
@@ -298,13 +304,27 @@ def tenant_pod(
         # for a refusal to prove a cap.
         try_mib = tenant.grant.allocation_to_try_mib(plan.site.device)
         command = ["python3", PROBE, "start", PROBE_REPORT, str(try_mib), "--", *command]
-    pod = _server_pod(plan, attempt, tenant.name, command, tenant.env)
-    pod = _with_own_parts(pod, plan.workload, tenant.checks("mps_client"))
+    pod = workload_pod(plan, attempt, tenant, command)
     pod = with_volume(pod, "marker", attempt.marker(tenant.name), {"emptyDir": {}})
-    if not plan.engine.operator:
-        pod = with_container(pod, {"ports": [{"name": "http", "containerPort": plan.engine.port}]})
     if any(word.startswith(f"{PROGRAMS_DIR}/") for word in command):
         pod = with_programs(pod, attempt)
+    return with_mode(plan, tenant, pod, mps)
+
+
+def workload_pod(plan: RunPlan, attempt: AttemptId, tenant: Tenant, command: list[str]) -> Manifest:
+    """Return a pod that runs `command` with the tenant's model, before its mode is applied.
+
+    `plan` is that tenant's, as `for_tenant_at` returns it.
+    """
+    pod = _server_pod(plan, attempt, tenant.name, command, tenant.env)
+    pod = _with_own_parts(pod, plan.workload, tenant.checks("mps_client"))
+    if plan.engine.operator:
+        return pod
+    return with_container(pod, {"ports": [{"name": "http", "containerPort": plan.engine.port}]})
+
+
+def with_mode(plan: RunPlan, tenant: Tenant, pod: Manifest, mps: Manifest | None) -> Manifest:
+    """Return a tenant's pod with what its mode adds: requests, limits and access to the GPU."""
     if plan.on_gpu and plan.node.plugin != "hami":
         pod = merge(pod, BYPASS_HAMI)
     if plan.mode.mps_daemon:

@@ -333,9 +333,16 @@ def _template_names(
         "workload_flags": {
             each.name: each.value for each in _flag_reader(plan).flags(plan.workload.args)
         },
-        # The lease makes this name unique, since a node has one run at a time.
-        "object_name": f"cotenant-{plan.site.node}-{portion.slot + 1}",
+        "object_name": object_name(plan, portion.slot),
     }
+
+
+def object_name(plan: RunPlan, slot: int) -> str:
+    """Return the name for an object that a device's tenants share, such as a ResourceClaim.
+
+    The lease makes it unique, since a node has one run at a time.
+    """
+    return f"cotenant-{plan.site.node}-{slot + 1}"
 
 
 def _build_tenant(

@@ -1,0 +1,202 @@
+"""Plans a run of each mix, and puts the plan's cards on nodes that are like their site's.
+
+A scheduler that is left to itself would not repeat a tight packing, so every card gets a node.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.benchmark.plan.run_plan import RunPlan, needs_instance
+from cotenant.benchmark.plan.tenants import with_tenants
+from cotenant.common.errors import InputError
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.params import PROBE_PARAMS
+from cotenant.config.secrets import redacted
+from cotenant.planning.cards import site_for_card
+from cotenant.planning.sizing.demand import Demand
+from cotenant.planning.sizing.layout import Mix
+from cotenant.planning.sizing.mixes import run_params
+from cotenant.planning.sizing.packing import list_cards
+
+# The label that numbers the nodes of a plan that needs more than its site's own.
+NODE_LABEL = "model-fleet/node"
+# This leaves room for the numbers of a copy and a Deployment, in a label of 63 characters.
+_LONGEST_NAME = 40
+
+
+class PlannedMix(NamedTuple):
+    """A mix with the plan of a run of one of its cards, or with the reason why there is none."""
+
+    mix: Mix
+    plan: RunPlan | None
+    why_no_plan: str = ""
+    # Whether the plan is for the site that was measured, and not for an imaginary one.
+    has_site: bool = False
+    # Whether the run named MIG instances by UUID, where `plan` asks the device plugin for them.
+    named_instances: bool = False
+
+    @property
+    def mig_profiles(self) -> list[str]:
+        """The MIG instances of one card, the largest first."""
+        stated = (each.replica.mig_profile for each in self.mix.instances)
+        names = self.plan.node.mig_profiles if self.plan else [x.name for x in stated if x]
+        return sorted(names, reverse=True)
+
+
+class ServiceName(NamedTuple):
+    """One copy of a demand, with the name of its Kubernetes Service."""
+
+    name: str
+    demand: Demand
+
+
+@dataclass(eq=False)
+class Node:
+    """One node of the plan, whose cards need the same device plugin with the same config."""
+
+    number: int
+    # How many cards a node of its site has.
+    size: int
+    # The node's name, if it is the one that was measured, whose GPUs' UUIDs are known too.
+    hostname: str | None
+    # Whether pods find it by NODE_LABEL, and not by its name.
+    is_labelled: bool = True
+    cards: list["Card"] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Card:
+    """One card of the plan, with the service of each of its instances."""
+
+    number: int
+    node: Node
+    # Its index among the node's devices.
+    slot: int
+    planned: PlannedMix
+    # The plan of a run on this very card, with placeholders for its private values.
+    plan: RunPlan | None
+    services: list[ServiceName]
+
+    @property
+    def name(self) -> str:
+        return f"card-{self.number}"
+
+
+def place_cards(
+    catalogue: Catalogue, demands: Sequence[Demand], mixes: Sequence[Mix]
+) -> list[Node]:
+    """Return the nodes that hold the mixes' cards. Spare cards are on none."""
+    mixes = [mix for mix in mixes if mix.instances]
+    planned = [_plan_mix(catalogue, demands, mix) for mix in mixes]
+    names = _service_names(demands)
+    nodes: list[Node] = []
+    filling: dict[str, Node] = {}
+    by_site: dict[str, list[Node]] = {}
+    plans: dict[tuple[int, int], RunPlan] = {}
+    for number, card in enumerate(list_cards(mixes), start=1):
+        own = planned[card.mix]
+        node, site = filling.get(setup := _setup_of(own)), own.plan.site if own.plan else None
+        if node is None or len(node.cards) == node.size:
+            node = filling[setup] = Node(len(nodes) + 1, len(site.devices) if site else 1, None)
+            nodes.append(node)
+            if site and own.has_site and not site.awaits_node:
+                node.hostname = None if site.node in by_site else site.node
+                by_site.setdefault(site.node, []).append(node)
+        key = card.mix, len(node.cards)
+        if own.plan and key not in plans:
+            plans[key] = redacted(_on_device(own.plan, len(node.cards)))
+        copies = [(names[each.instance.replica.service], each.copy) for each in card.tenants]
+        services = [named[copy % len(named)] for named, copy in copies]
+        node.cards.append(Card(number, node, len(node.cards), own, plans.get(key), services))
+    for first, *others in by_site.values():
+        first.is_labelled = bool(others)
+    return nodes
+
+
+def _plan_mix(catalogue: Catalogue, demands: Sequence[Demand], mix: Mix) -> PlannedMix:
+    """Plan a run of one card of a mix, on its own site if that is known here.
+
+    Figures from a table or another installation have no such site. Their models may also be ones
+    that no engine serves, which is then no error.
+    """
+    given = run_params(mix, demands)
+    params = {key: value for key, value in given.items() if key not in PROBE_PARAMS}
+    params |= {"faults": [], "gpus": 1}
+    if mix.card.basis == "measured" and "site" in params:
+        return _with_plan(catalogue, mix, params, has_site=True)
+    if mix.measured_params is None:
+        models = (demands[each.replica.service].model for each in mix.instances)
+        pairs = zip(models, params["services"], strict=True)
+        params["services"] = [{"model": model} | service for model, service in pairs]
+    try:
+        site = site_for_card(mix.card.device)
+        params["site"] = site.name
+        return _with_plan(catalogue.with_site(site), mix, params, has_site=False)
+    except InputError as error:
+        return PlannedMix(mix, None, str(error))
+
+
+def _with_plan(
+    catalogue: Catalogue, mix: Mix, params: dict[str, Any], has_site: bool
+) -> PlannedMix:
+    plan = plan_run(catalogue, mix.card.mode, params)
+    # An instance has a UUID only once it has been made, which is after these files are written.
+    attach = plan.mode.options.get("attach")
+    by_uuid = bool(needs_instance(plan.tenants[0]) and attach and "plugin" in attach.choices)
+    if by_uuid:
+        plan = plan_run(catalogue, mix.card.mode, params | {"attach": "plugin"})
+    return PlannedMix(mix, plan, has_site=has_site, named_instances=by_uuid)
+
+
+def _setup_of(planned: PlannedMix) -> str:
+    """Return a text that is equal for the mixes whose cards can be on one node."""
+    if not planned.plan:
+        return planned.mix.card.name
+    target = planned.plan.node
+    # A mode that fixes what the whole node advertises, as MIG's single strategy does, also fixes
+    # the profile of all its GPUs.
+    profiles = sorted(set(target.mig_profiles)) if target.advertises else []
+    return repr((planned.mix.card.name, target.plugin, target.plugin_config, profiles))
+
+
+def _on_device(plan: RunPlan, slot: int) -> RunPlan:
+    """Return the plan of the same run on another of its node's devices."""
+    if not slot:
+        return plan
+    devices = plan.site.devices
+    site = plan.site.model_copy(update={"devices": [*devices[slot:], *devices[:slot]]})
+    return with_tenants(plan.model_copy(update={"site": site}))
+
+
+def _service_names(demands: Sequence[Demand]) -> list[list[ServiceName]]:
+    """Return a valid and unique name for each copy of each demand.
+
+    A name that is valid as it stands is kept, whatever other names would be turned into.
+    """
+    wanted = [
+        [_valid_name(demand) + f"-{copy + 1}" * (demand.count > 1) for copy in range(demand.count)]
+        for demand in demands
+    ]
+    names, tries = list(map(list, wanted)), Counter[str]()
+    taken, reserved = set[str](), {name for copies in wanted for name in copies}
+    for index in sorted(range(len(demands)), key=lambda at: wanted[at] != [demands[at].name]):
+        for copy, stem in enumerate(wanted[index]):
+            name = stem
+            while name in taken or (name != stem and name in reserved):
+                tries[stem] += 1
+                name = f"{stem}-{tries[stem] + 1}"
+            taken.add(name)
+            names[index][copy] = name
+    pairs = zip(demands, names, strict=True)
+    return [[ServiceName(name, demand) for name in copies] for demand, copies in pairs]
+
+
+def _valid_name(demand: Demand) -> str:
+    """Return a demand's name, or else the last part of its model's, as a DNS label."""
+    text = demand.name or demand.model.partition("@")[0].rstrip("/").rpartition("/")[2]
+    name = re.sub("[^a-z0-9]+", "-", text.lower()).strip("-")
+    return (name if name[:1].isalpha() else f"model-{name}")[:_LONGEST_NAME].rstrip("-")

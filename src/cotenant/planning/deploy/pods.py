@@ -1,0 +1,127 @@
+"""Turns the pods that a run would start on a card into pod templates that can serve for good."""
+
+from pathlib import PurePosixPath
+from uuid import UUID
+
+from cotenant.benchmark.deploy.manifests import frontend_pod, with_mode, workload_pod
+from cotenant.benchmark.plan.run_plan import RunPlan, Tenant
+from cotenant.benchmark.plan.serving import FlagReader
+from cotenant.benchmark.plan.tenants import object_name
+from cotenant.config.secrets import map_strings
+from cotenant.kube.agents import PROGRAMS_DIR, program_files
+from cotenant.kube.pods import (
+    HELD_TAINT,
+    HOSTNAME_LABEL,
+    VISIBLE_DEVICES,
+    AttemptId,
+    Manifest,
+    metadata,
+    with_container,
+)
+from cotenant.planning.deploy.mps import as_waiting_client, client_folder
+from cotenant.planning.deploy.nodes import Card
+
+# The builders of a run's pods need one. Nothing of it is left in a template.
+NO_ATTEMPT = AttemptId(UUID(int=0), 1)
+_JOB_RUNNER = f"{PROGRAMS_DIR}/job_runner.py"
+# These take a GPU's index on its node as well as its UUID.
+_DEVICE_VARIABLES = (VISIBLE_DEVICES, "CUDA_VISIBLE_DEVICES")
+
+
+def tenant_template(card: Card, plan: RunPlan, tenant: Tenant) -> Manifest:
+    """Return the pod template of a tenant's server or job. `plan` is that tenant's."""
+    pod = workload_pod(plan, NO_ATTEMPT, tenant, _own_command(plan, tenant))
+    if plan.mode.mps_daemon:
+        pod = with_mode(plan, tenant, pod, {"pipe_dir": client_folder(card, plan, tenant)})
+        pod = as_waiting_client(pod, card, plan, tenant)
+    else:
+        pod = with_mode(plan, tenant, pod, None)
+    if plan.workload.kind == "batch":
+        pod["spec"]["containers"][0].pop("ports", None)
+    elif not plan.engine.operator:  # An operator adds probes of its own.
+        pod = with_container(pod, {"readinessProbe": _readiness_probe(plan)})
+    return as_template(card, plan, pod)
+
+
+def frontend_template(card: Card, plan: RunPlan, tenant: Tenant) -> Manifest:
+    """Return the template of the pod that takes the requests, for an engine with an operator."""
+    return as_template(card, plan, frontend_pod(plan, NO_ATTEMPT, tenant))
+
+
+def as_template(card: Card, plan: RunPlan, pod: Manifest) -> Manifest:
+    """Return a run's pod without its name, node and deadline, and with none of a run's labels.
+
+    The teardown and the janitor go by those labels, so they leave such a pod alone.
+    """
+    of_run = metadata(plan, NO_ATTEMPT, "", "")["labels"]
+    labels = {k: v for k, v in pod["metadata"]["labels"].items() if k not in of_run}
+    spec = pod["spec"] | {
+        "restartPolicy": None,
+        "activeDeadlineSeconds": None,
+        "nodeSelector": {
+            k: v for k, v in pod["spec"]["nodeSelector"].items() if k != HOSTNAME_LABEL
+        },
+        "tolerations": [
+            x for x in pod["spec"].get("tolerations", []) if x.get("key") != HELD_TAINT
+        ],
+    }
+    own = {"labels": labels, "annotations": pod["metadata"].get("annotations", {})}
+    spec = {key: value for key, value in spec.items() if value not in (None, [], {})}
+    return for_card(card, plan, {"metadata": own, "spec": spec})
+
+
+def for_card(card: Card, plan: RunPlan, manifest: Manifest) -> Manifest:
+    """Return a manifest that names the card's own objects, and no GPU of another node."""
+    of_run = object_name(plan, 0)
+    manifest = map_strings(manifest, lambda _, text: text.replace(of_run, card.name))
+    uuid = plan.site.device.uuid
+    if uuid and not card.node.hostname:
+        _forget_gpu(manifest, uuid, card)
+        return dict(map_strings(manifest, lambda _, text: text.replace(uuid, uuid_to_fill(card))))
+    return manifest
+
+
+def uuid_to_fill(card: Card) -> str:
+    """Return what stands where a user's own mode needs a UUID that is not known."""
+    return f"UUID-of-{card.name}"
+
+
+def _forget_gpu(manifest: Manifest, uuid: str, card: Card) -> None:
+    """Name a GPU by its index in variables, and leave it to the scheduler where that is asked."""
+    spec = manifest.get("spec", {})
+    annotations = manifest["metadata"].get("annotations", {})
+    for key in [key for key, value in annotations.items() if value == uuid]:
+        del annotations[key]
+    for container in spec.get("containers", []):
+        for variable in container.get("env", []):
+            if variable["name"] in _DEVICE_VARIABLES and "value" in variable:
+                variable["value"] = variable["value"].replace(uuid, str(card.slot))
+    if manifest.get("kind") == "ResourceClaim":
+        for request in spec["devices"]["requests"]:
+            exact = request.get("exactly", request)
+            if kept := [each for each in exact.pop("selectors", []) if uuid not in str(each)]:
+                exact["selectors"] = kept
+
+
+def _own_command(plan: RunPlan, tenant: Tenant) -> list[str]:
+    """Return a tenant's command, without the program that counts a batch job's steps."""
+    if _JOB_RUNNER not in tenant.command:
+        return tenant.command
+    program, *words = *plan.workload.command, *plan.workload.args
+    # That program would have put the engine's own Python on the PATH.
+    python = plan.engine_runtime.program
+    program = python if program == PurePosixPath(python).name else program
+    # A bundled job is a script of the run's ConfigMap, which a deployment does not have.
+    bundled = {f"{PROGRAMS_DIR}/{path.name}": path for path in program_files()}
+    if words and words[0] in bundled:
+        words[:1] = ["-u", "-c", bundled[words[0]].read_text()]
+    return [*tenant.launcher, program, *words]
+
+
+def _readiness_probe(plan: RunPlan) -> Manifest:
+    """Return a probe of the page /health if the server is known to have it, or else of its port."""
+    is_known = FlagReader(plan.engine.args, plan.engine.pinned).kind.sign
+    page = {"httpGet": {"path": "/health", "port": "http"}}
+    check = page if is_known else {"tcpSocket": {"port": "http"}}
+    # A server at its planned load may answer slowly, and must not lose its traffic for that.
+    return check | {"periodSeconds": 5, "timeoutSeconds": 5, "failureThreshold": 6}
