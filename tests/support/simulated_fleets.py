@@ -1,63 +1,157 @@
-"""Simulates a queueing server, to count how often a sized fleet misses its SLO."""
+"""Simulates servers and their runs, to count how often a replica misses its SLO at its safe load.
 
+The server is deliberately not one of the latency models: its steps grow with the root of the batch,
+each has jitter of its own, its speed drifts, and now and then it stalls.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass, replace
 from statistics import median
 from uuid import uuid4
 
 import numpy as np
 
-from cotenant.study.verdict.facts import Latencies, PointFacts
-from tests.support.made_up_ladders import OPEN_LOOP, sized
-from tests.support.made_up_studies import run
+from cotenant.benchmark.metrics.request_metrics import within_limits
+from cotenant.planning.latency.requests import Recording, Requests, ServerLimits, Timings
+from cotenant.planning.sizing.configurations import MeasurementSource, RunRecords
+from cotenant.planning.sizing.demand import Demand
+from cotenant.planning.sizing.replicas import ReplicaCapacity, replica_capacity
+from cotenant.study.verdict.facts import PointFacts
+from tests.support.made_up_ladders import OPEN_LOOP
+from tests.support.made_up_studies import judged, run
 
-TENANTS, WINDOW_S, SERVICE_S = 2, 300, 0.1
-RATES = (1, 2, 3, 4, 5, 6, 7, 8, 9)
-SLO_MS, DEMAND = 800, 1000
-
-
-def latencies_ms(noise, rate, slowness):
-    """Return the latencies of Poisson arrivals at a FIFO queue whose service time varies by 30%."""
-    arrivals = np.sort(noise.uniform(0, WINDOW_S, max(1, round(rate * WINDOW_S))))
-    service = slowness * SERVICE_S * noise.gamma(11, 1 / 11, len(arrivals))
-    worked = np.cumsum(service)
-    ends = worked + np.maximum.accumulate(arrivals - (worked - service))
-    return 1000 * (ends - arrivals)
+SLOTS = 4
+_JITTER, _DRIFT, _DRIFT_S = 0.15, 0.03, 5
+_STALLS, _STALL_STEPS = 0.002, 3
 
 
-def _point(rate, tenants):
-    row = {"arrival": "poisson", "window_s": WINDOW_S, "verified": True}
-    records = {
-        str(n): Latencies(latencies, np.ones_like(latencies), latencies)
-        for n, latencies in enumerate(tenants)
-    }
-    return PointFacts(uuid4(), rate * TENANTS, row, records)
+@dataclass(frozen=True)
+class Server:
+    """A server with continuous batching. With no output tokens, it answers in one step."""
+
+    kind: str = "chat"
+    output_tokens: int = 4
+    step_s: float = 0.015
+    prefill_s: float = 0.04
+    slowness: float = 1.0
+
+    def record(self, noise, seconds, rate=None, concurrency=None):
+        """Return the recording of a point: Poisson arrivals at `rate`, or else a closed loop."""
+        times = noise.uniform(0, seconds, round(rate * seconds)) if rate else np.zeros(concurrency)
+        arrivals, firsts, ends = sorted(times.tolist()), {}, {}
+        running, now, started, factors = {}, 0.0, 0, deque()
+        drifts = np.exp(_DRIFT * noise.normal(size=math.ceil(seconds / _DRIFT_S))).tolist()
+        while running or started < len(arrivals):
+            now = now if running else max(now, arrivals[started])
+            before = started
+            while started < len(arrivals) and arrivals[started] <= now and len(running) < SLOTS:
+                running[started] = self.output_tokens
+                started += 1
+            if not factors:
+                stalls = _STALL_STEPS * (noise.random(500) < _STALLS)
+                factors.extend((np.exp(_JITTER * noise.normal(size=500)) + stalls).tolist())
+            work_s = self.step_s * math.sqrt(len(running)) + self.prefill_s * (started - before)
+            drift = drifts[int(now / _DRIFT_S) % len(drifts)]
+            now += work_s * self.slowness * drift * factors.pop()
+            for index in list(running):
+                firsts.setdefault(index, now)
+                running[index] -= 1
+                if running[index] <= 0:
+                    del running[index]
+                    ends[index] = now
+                    if concurrency and now < seconds:
+                        arrivals.append(now + 0.001)
+        count = len(arrivals)
+        arrival_s = np.array(arrivals)
+        first_s, end_s = (np.array([each[n] for n in range(count)]) for each in (firsts, ends))
+        lengths = np.full(count, 8), np.full(count, self.output_tokens)
+        requests = Requests(arrival_s, *lengths, concurrency)
+        return Recording(requests, Timings(arrival_s, first_s, end_s), np.ones(count, bool))
+
+    def meets(self, noise, goal, rate, seconds):
+        within = within_limits(*latencies_of(self.record(noise, seconds, rate)), goal)
+        return 100 * within.mean() >= goal.slo_percentile
+
+    def capacity(self, goal, seconds=3000):
+        """Return the highest rate that meets the SLO over a long run."""
+        low, high = 0.0, 1 / (self.prefill_s * self.slowness)
+        for _ in range(9):
+            rate = (low + high) / 2
+            is_met = self.meets(np.random.default_rng(0), goal, rate, seconds)
+            low, high = (rate, high) if is_met else (low, rate)
+        return (low + high) / 2
 
 
-def plan_outcomes(plans, rounds, spread, seed=1):
-    """Size a fleet from fresh rounds each time, and deploy its count and the likeliest one.
+CHAT = Server()
+EMBEDDING = Server("embedding", output_tokens=0, step_s=0.03, prefill_s=0.04)
 
-    Deployments differ in speed by the log-normal `spread`. Returns the percent of plans that fit,
-    the percent of those in which each count missed, and the median ratio of the two counts.
+
+def latencies_of(recording):
+    return recording.timings.latencies(recording.requests.output_tokens)
+
+
+class Study:
+    """Simulated rounds of one configuration, with their request records."""
+
+    def __init__(self, noise, servers, seconds, rates=(), concurrencies=(), tenants=1):
+        """Run a round on each of `servers`, at each tenant's `rates` or `concurrencies`."""
+        self.recordings, self.runs, self.reads = {}, [], 0
+        loads = [(rate, None) for rate in rates] + [(None, each) for each in concurrencies]
+        for number, server in enumerate(servers, start=1):
+            points = [self._point(noise, server, seconds, tenants, *load) for load in loads]
+            settings = OPEN_LOOP | {"concurrency": [SLOTS * tenants]}
+            settings |= {"output_tokens": server.output_tokens or None}
+            settings |= {"arrival": "poisson" if rates else "closed"}
+            self.runs.append(run("mps", *points, number=number, tenants=tenants, settings=settings))
+
+    def _point(self, noise, server, seconds, tenants, rate, concurrency):
+        point_id, latencies = uuid4(), {}
+        for name in map(str, range(tenants)):
+            recording = server.record(noise, seconds, rate, concurrency)
+            self.recordings[point_id, name], latencies[name] = recording, latencies_of(recording)
+        row = {"arrival": "poisson" if rate else "closed", "window_s": seconds, "verified": True}
+        row["concurrency"] = concurrency and concurrency * tenants
+        kinds = {name: {"kind": server.kind} for name in latencies}
+        return PointFacts(point_id, (rate or concurrency) * tenants, row, latencies, kinds)
+
+    def _read(self, _, points):
+        self.reads += 1
+        keys = [(point.point_id, name) for point in points for name in point.tenants]
+        return RunRecords(ServerLimits(SLOTS), {key: self.recordings[key] for key in keys})
+
+    def source(self):
+        return MeasurementSource(judged(*self.runs), recordings=self._read)
+
+
+def deployments(noise, server, count, spread):
+    """Return servers that differ in speed by a log-normal `spread`."""
+    return [replace(server, slowness=each) for each in np.exp(spread * noise.normal(size=count))]
+
+
+def capacity_in(source, **demand):
+    return replica_capacity(source.judgement.parts[0], source, Demand(**demand))
+
+
+def plan_outcomes(server, slo, plans, rounds, spread, seed=1, trials=10):
+    """Plan a rate from fresh closed-loop rounds each time, and deploy it `trials` times for 120 s.
+
+    Returns the percent of plans that give a load, the percent of deployments that miss the SLO at
+    the safe load and at the likely one, and the median ratio of each load to the true capacity.
     """
-    noise = np.random.default_rng(seed)
+    noise, goal = np.random.default_rng(seed), Demand(rate=1, **slo).goal
+    true_capacity, found = server.capacity(goal), []
 
-    def deployed(rates):
-        slowness = np.exp(spread * noise.normal())
-        return [[latencies_ms(noise, rate, slowness) for _ in range(TENANTS)] for rate in rates]
+    def missed(rate):
+        servers = deployments(noise, server, trials, spread)
+        return np.mean([not each.meets(noise, goal, rate, 120) for each in servers])
 
-    def misses(gpus):
-        [tenants] = deployed([DEMAND / (gpus * TENANTS)])
-        return any(np.mean(latencies <= SLO_MS) < 0.99 for latencies in tenants)
-
-    found = []
     for _ in range(plans):
-        runs = []
-        for number in range(1, rounds + 1):
-            loads = zip(RATES, deployed(RATES), strict=True)
-            points = [_point(rate, latencies) for rate, latencies in loads]
-            runs.append(run("mps", *points, number=number, settings=OPEN_LOOP))
-        row = sized(runs, rate=DEMAND, slo_ttft_ms=SLO_MS)["mps"]
-        if row["verdict"] == "fits":
-            counts = row["gpus"], row["gpus_likely"]
-            found.append((*map(misses, counts), counts[0] / counts[1]))
-    safe, likely, ratios = zip(*found, strict=True)
-    return 100 * len(found) / plans, 100 * np.mean(safe), 100 * np.mean(likely), median(ratios)
+        servers = deployments(noise, server, rounds, spread)
+        study = Study(noise, servers, seconds=20, concurrencies=(1, 2, SLOTS))
+        if isinstance(planned := capacity_in(study.source(), rate=1, **slo), ReplicaCapacity):
+            loads = planned.safe_load, planned.likely_load
+            found.append((*map(missed, loads), *(load / true_capacity for load in loads)))
+    safe, likely, *ratios = zip(*found, strict=True)
+    percentages = (len(found) / plans, np.mean(safe), np.mean(likely), *map(median, ratios))
+    return [100 * float(each) for each in percentages]

@@ -1,14 +1,13 @@
-"""Find the load that one replica can take within an SLO, from the latencies of measured runs.
+"""Finds what the measured loads alone show of the load that one replica can take within an SLO.
 
-Each run gives a `LatencyCurve`, and `safe_load` combines the curves of all rounds. At the mean
-capacity about half of all deployments miss the SLO, however many rounds were measured. So the plan
-uses a prediction bound for the next deployment, and not an interval of the mean.
+Each run gives a `LatencyCurve`, and `safe_load` combines the curves of all rounds. Nothing is
+interpolated between a pass and a miss, since latency does not rise in a straight line. Only a
+latency model (`fitted_server.py`) can tell what lies between them.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
@@ -38,16 +37,12 @@ _ROOM_FOR_THE_TAIL = 2
 _WIDEST_STEP = 2.5
 _SAME_LOAD = 1e-6
 
-# The factor by which a mean capacity is lowered until its mean latency is within the SLO.
-_STEP_DOWN = 0.999
-_CONFIDENCE_PCT = 95
+CONFIDENCE_PCT = 95
 # The plan takes the highest load within two bounds, so each gets half of the chance of a miss.
-_QUANTILE = 1 - (1 - _CONFIDENCE_PCT / 100) / 2
+_QUANTILE = 1 - (1 - CONFIDENCE_PCT / 100) / 2
 # One round cannot show how deployments differ, so the plan allows for one that is this much slower.
-_MARGIN_PCT = 50
-_SLOWER = 1 + _MARGIN_PCT / 100
-# The number of steps in which loads are tried between two measured ones.
-_STEPS = 32
+MARGIN_PCT = 50
+_SLOWER = 1 + MARGIN_PCT / 100
 _ROUNDING = 1e-9
 
 
@@ -101,33 +96,24 @@ class LatencyCurve:
         return max((point.load for point in self.load_points if point.holds), default=0)
 
     @property
-    def is_coarse(self) -> bool:
-        """Whether the loads just within and just past the SLO are too far apart to interpolate."""
-        return self.has_limit and self.load_points[-1].load > _WIDEST_STEP * self.highest_pass
+    def miss(self) -> float:
+        """The load per tenant that ends the curve by missing the SLO, or infinity if none does."""
+        last = self.load_points[-1]
+        return math.inf if last.judged.met else last.load
 
     @property
-    def interpolated_limit(self) -> float:
-        """The load at which latency reaches the SLO's limit, by linear interpolation.
-
-        The line runs from the last load that met the SLO to the first that missed it. Where no such
-        line can be drawn, the result is `highest_pass`.
-        """
-        if not self.has_limit or self.is_coarse:
-            return self.highest_pass
-        held, missed = self.load_points[-2:]
-        before, after = held.values["slo_ratio"], missed.values["slo_ratio"]
-        if before is None or after is None or after <= 1:
-            return held.load
-        return held.load + (missed.load - held.load) * (1 - before) / (after - before)
+    def is_coarse(self) -> bool:
+        """Whether the loads just within and just past the SLO are far apart."""
+        return self.has_limit and self.load_points[-1].load > _WIDEST_STEP * self.highest_pass
 
     def at(self, load: float, name: str) -> float | None:
-        """Return a metric interpolated at this load, or None if the measurements do not give it."""
+        """Return a metric interpolated between two loads that met the SLO, or else None."""
         below = [point for point in self.load_points if point.load <= load * (1 + _SAME_LOAD)]
-        if not (below and (above := self.at_or_above(load))):
+        if not (below and (above := self.at_or_above(load)) and above.holds):
             return None
         low, high = below[-1].values[name], above.values[name]
         is_coarse = above.load > _WIDEST_STEP * below[-1].load
-        if low is None or high is None or math.isinf(high) or is_coarse:
+        if low is None or high is None or is_coarse:
             return None
         span = above.load - below[-1].load
         return low + (high - low) * (load - below[-1].load) / span if span > 0 else high
@@ -143,15 +129,14 @@ def latency_curve_of(run: RunFacts, goal: Goal, readings: Readings) -> LatencyCu
 
     Where passes and misses alternate, `count_loads` decides which count, as in a study's ranking.
     """
-    curve, tenants, load_points = LatencyCurve(), run.tenants or 1, {}
+    curve, load_points = LatencyCurve(), {}
     for load, points in readings.levels(run).items():
         judged = _judge(points, goal, readings)
         if judged.met is None:
             curve.unknowns.append(judged.reason)
             continue
-        # If the concurrency does not divide evenly, only the least loaded tenant's load is proven.
-        tenant_load = load / tenants if points[0].get("concurrency") is None else load // tenants
-        load_points[load] = LoadPoint(tenant_load, judged, _values(points, goal, readings))
+        values = _values(points, goal, readings)
+        load_points[load] = LoadPoint(tenant_load(run, points[0]), judged, values)
     counted = count_loads({load: point.judged.met for load, point in load_points.items()})
     curve.outweighed = [load_points[load].load for load in counted.outweighed]
     curve.uncounted = [load_points[load].load for load in counted.uncounted]
@@ -162,6 +147,20 @@ def latency_curve_of(run: RunFacts, goal: Goal, readings: Readings) -> LatencyCu
     if not curve.load_points and not curve.unknowns:
         curve.unknowns.append(CurveReason.NOT_VERIFIED.of())
     return curve
+
+
+def tenant_load(run: RunFacts, point: PointFacts) -> float:
+    """Return the load on each tenant at a point: requests per second, or requests in flight.
+
+    If a concurrency does not divide evenly, only the least loaded tenant's load is proven.
+    """
+    in_flight, tenants = point.get("concurrency"), run.tenants or 1
+    if point.service is None:
+        return point.load / tenants if in_flight is None else point.load // tenants
+    if in_flight is not None:
+        return float(in_flight // len(point.tenants))
+    [service] = (each for each in run.services if each["name"] == point.service)
+    return float(point.load * service["rate"])
 
 
 def _judge(points: Sequence[PointFacts], goal: Goal, readings: Readings) -> Attainment:
@@ -177,7 +176,7 @@ def _judge(points: Sequence[PointFacts], goal: Goal, readings: Readings) -> Atta
     if max(medians) * _ROOM_FOR_THE_TAIL > goal.slo_itl_ms:
         return judged
     # Judge the ITL at its median, so that a flag which excludes it still applies.
-    median_itl_goal = goal.model_copy(update={"slo_percentile": 50, "slo_ttft_ms": 0})
+    median_itl_goal = Goal(slo_itl_ms=goal.slo_itl_ms, slo_percentile=50)
     if not attainment(points, median_itl_goal, readings).met:
         return judged
     rest = attainment(points, goal.model_copy(update={"slo_itl_ms": 0}), readings)
@@ -217,7 +216,7 @@ def _values(
         }
     return values | {
         "slo_ratio": max(_slo_ratio(point, tenant, goal) for point, tenant in tenants),
-        "ttft_tail_ms": max(_tail(tenant.ttft_ms, goal) for _, tenant in tenants),
+        "ttft_tail_ms": max(tail(tenant.ttft_ms, goal) for _, tenant in tenants),
     }
 
 
@@ -243,14 +242,15 @@ def _longest_provable_ms(point: PointFacts) -> float:
 
 def _slo_ratio(point: PointFacts, tenant: Latencies, goal: Goal) -> float:
     """Return a tenant's latency at the SLO's percentile, divided by the limit. Above 1 misses."""
-    longest_ms = min(goal.slo_ttft_ms or math.inf, _longest_provable_ms(point))
-    failed = np.isinf(tenant.ttft_ms)
-    ttft, itl = (np.where(failed, 0, each) for each in (tenant.ttft_ms, tenant.itl_ms))
-    ratios = np.fmax(ttft / longest_ms, itl / (goal.slo_itl_ms or math.inf))
-    return _tail(np.where(failed, math.inf, ratios), goal)
+    # A request that generates no tokens waits for its whole reply.
+    wait_ms = tenant.ttft_ms if point.kind == "chat" else tenant.latency_ms
+    ratios = np.where(np.isfinite(wait_ms), wait_ms, 0) / _longest_provable_ms(point)
+    for name, limit_ms in goal.limits_ms.items():
+        ratios = np.fmax(ratios, getattr(tenant, f"{name}_ms") / limit_ms)
+    return tail(np.where(np.isinf(tenant.ttft_ms), math.inf, ratios), goal)
 
 
-def _tail(values: NDArray[np.float64], goal: Goal) -> float:
+def tail(values: NDArray[np.float64], goal: Goal) -> float:
     """Return the values' percentile that the SLO names, such as the p99, by nearest rank."""
     needed = math.ceil(len(values) * goal.slo_percentile / 100 - 1e-9)
     return float(np.sort(np.nan_to_num(values, nan=math.inf, posinf=math.inf))[needed - 1])
@@ -317,47 +317,30 @@ class RoundCurves:
     @property
     def failed(self) -> list[LatencyCurve]:
         """The curves of the rounds that met the SLO at no load."""
-        return [curve for curve in self.curves if not curve.interpolated_limit]
+        return [curve for curve in self.curves if not curve.highest_pass]
+
+    @property
+    def proven(self) -> float:
+        """The highest load up to which every round met the SLO."""
+        return min(curve.highest_pass for curve in self.curves)
 
     def capacity(self) -> Range:
-        """Return the mean load that one replica can take within the SLO, with its range.
+        """Return the mean of the rounds' highest passing loads, with the range of the capacity.
 
-        Every round must have met the SLO at some load.
+        The range reaches up to the highest load that missed. Every round must have met the SLO at
+        some load.
         """
-        limits = [curve.interpolated_limit for curve in self.curves]
-        if not self.has_limit:
-            capacity = Range(min(limits), min(limits) if len(limits) > 1 else None)
-        elif len(limits) == 1:
-            capacity = Range(limits[0])
+        passes = Range.over([curve.highest_pass for curve in self.curves])
+        if len(self.curves) == 1:
+            capacity = passes
+        elif self.has_limit:
+            highest = max(curve.load_points[-1].load for curve in self.curves)
+            capacity = Range(passes.value, passes.low or passes.value, highest)
         else:
-            capacity = self._widened(Range.over(limits))
+            capacity = Range(self.proven, self.proven)
         if not self.is_closed:
             return capacity
-        return Range(*(each and (math.floor(each + 1e-9) or None) for each in capacity))
-
-    def _widened(self, capacity: Range) -> Range:
-        """Fit the range of an interpolated capacity to the loads that were really measured.
-
-        It reaches down at least to the rounds' mean highest pass of the SLO, and up at most to the
-        highest load of any curve. All rounds share the error of interpolating between two loads, so
-        their spread cannot show it.
-        """
-        proven = geometric_mean(curve.highest_pass for curve in self.curves)
-        ends = [curve.load_points[-1].load for curve in self.curves]
-        is_unresolved = capacity.high is None or any(each.is_coarse for each in self.curves)
-        high = max(ends) if is_unresolved else min(capacity.high or 0, max(ends))
-        value = self._within_limits(capacity.value or proven)
-        return Range(value, min(capacity.low or proven, proven, value), high)
-
-    def _within_limits(self, load: float) -> float:
-        """Lower `load` until the rounds' mean latency at that load is within the SLO.
-
-        At the mean of the rounds' capacities, one round's steep rise can put it past the limit.
-        """
-        least = min(curve.interpolated_limit for curve in self.curves)
-        while load > least and (self.at(load, "slo_ratio").value or 0) > 1:
-            load = max(least, load * _STEP_DOWN)
-        return load
+        return Range(*(each and (math.floor(each + _ROUNDING) or None) for each in capacity))
 
     def at(self, load: float, name: str) -> Range:
         """Return a metric interpolated at this load, over all rounds."""
@@ -379,18 +362,17 @@ class SafeLoad(NamedTuple):
 
 
 def safe_load(rounds: RoundCurves, is_measured: bool) -> SafeLoad:
-    """Return the highest load at which a newly deployed replica should meet the SLO.
+    """Return the highest load at which the measured passes show that a new replica meets the SLO.
 
     Every round must have met the SLO at some load.
     """
-    curves = rounds.curves
-    proven = min(curve.highest_pass for curve in curves)
+    curves, proven = rounds.curves, rounds.proven
     held = (point for curve in curves for point in curve.load_points if point.holds)
     if any(point.values["slo_ratio"] is None for point in held):
         if not is_measured:  # A summary has no latencies from which a margin could be taken.
             return SafeLoad(min(proven, rounds.capacity().low or proven))
-        return SafeLoad(_usable(proven / _SLOWER, rounds), margin_pct=_MARGIN_PCT)
-    return _with_margin(rounds) if len(curves) == 1 else _with_confidence(rounds, proven)
+        return SafeLoad(_usable(proven / _SLOWER, rounds), margin_pct=MARGIN_PCT)
+    return _with_margin(rounds) if len(curves) == 1 else _with_confidence(rounds)
 
 
 def _with_margin(rounds: RoundCurves) -> SafeLoad:
@@ -399,42 +381,35 @@ def _with_margin(rounds: RoundCurves) -> SafeLoad:
     Such servers have longer latencies, and the same request rate loads them more.
     """
     [curve] = rounds.curves
-    found = _highest(
-        rounds, curve.interpolated_limit, lambda load: _SLOWER * _slo_ratio_at(curve, load) <= 1
-    )
-    load = (found or curve.highest_pass) / (1 if rounds.is_closed else _SLOWER)
-    safe = _usable(min(load, curve.highest_pass), rounds)
-    return SafeLoad(safe, margin_pct=_MARGIN_PCT, is_near_limit=not found)
+    found = _highest(rounds, rounds.proven, lambda load: _SLOWER * _slo_ratio_at(curve, load) <= 1)
+    load = (found or rounds.proven) / (1 if rounds.is_closed else _SLOWER)
+    return SafeLoad(_usable(load, rounds), margin_pct=MARGIN_PCT, is_near_limit=not found)
 
 
-def _with_confidence(rounds: RoundCurves, proven: float) -> SafeLoad:
+def _with_confidence(rounds: RoundCurves) -> SafeLoad:
     """Return the load at which a new replica meets the SLO with 95% confidence.
 
-    It uses prediction bounds on the rounds' capacities and latencies. It never exceeds `proven`,
-    the lowest of the rounds' highest passing loads.
+    It uses prediction bounds on the rounds' highest passes and on their latencies. An interval of
+    the mean would not do, since about half of all deployments miss at the mean capacity.
     """
-    highest = min(proven, rounds.capacity().low or proven)
+    highest = min(rounds.proven, rounds.capacity().low or rounds.proven)
     if rounds.has_limit and not rounds.is_closed:
-        capacities = [curve.interpolated_limit for curve in rounds.curves]
-        highest = min(highest, prediction_bound(capacities, _QUANTILE, upper=False))
+        passes = [curve.highest_pass for curve in rounds.curves]
+        highest = min(highest, prediction_bound(passes, _QUANTILE, upper=False))
 
     def is_safe(load: float) -> bool:
         ratios = [_slo_ratio_at(curve, load) for curve in rounds.curves]
         return prediction_bound(ratios, _QUANTILE, upper=True) <= 1 + _ROUNDING
 
     found = _highest(rounds, highest, is_safe)
-    return SafeLoad(_usable(found or highest, rounds), _CONFIDENCE_PCT, is_near_limit=not found)
+    return SafeLoad(_usable(found or highest, rounds), CONFIDENCE_PCT, is_near_limit=not found)
 
 
 def _highest(rounds: RoundCurves, ceiling: float, is_safe: Callable[[float], bool]) -> float | None:
-    """Return the highest safe load up to `ceiling`, or None if not even the lowest one is."""
+    """Return the highest safe load among `ceiling` and those measured below it, or None."""
     measured = {point.load for curve in rounds.curves for point in curve.load_points}
-    ends = sorted({ceiling, *(load for load in measured if load < ceiling)})
-    loads = {ceiling}
-    for low, high in pairwise(ends):
-        loads.update(np.linspace(low, high, _STEPS + 1).tolist())
-    tried = sorted({_usable(load, rounds) for load in loads}, reverse=True)
-    return next(filter(is_safe, tried), None)
+    loads = {_usable(min(load, ceiling), rounds) for load in (ceiling, *measured)}
+    return next(filter(is_safe, sorted(loads, reverse=True)), None)
 
 
 def _slo_ratio_at(curve: LatencyCurve, load: float) -> float:

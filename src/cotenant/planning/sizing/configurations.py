@@ -7,9 +7,10 @@ import json
 import math
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+from uuid import UUID
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,10 +20,11 @@ from cotenant.common.validation import canonical
 from cotenant.config.fields import MAX_RATE, MIN_RATE
 from cotenant.config.identity import STUDY_DAG_ID
 from cotenant.config.params import MAX_DURATION_S, Goal, is_param
+from cotenant.planning.latency.requests import Recording, ServerLimits
 from cotenant.planning.sizing.capacity import POINT_LENGTHS_PER_WAIT
 from cotenant.planning.sizing.demand import Demand, Work
 from cotenant.study.verdict.arms import Arm
-from cotenant.study.verdict.facts import RunFacts
+from cotenant.study.verdict.facts import LATENCY_LABELS, PointFacts, RunFacts
 from cotenant.study.verdict.judgement import Judgement
 from cotenant.study.verdict.readings import Readings
 
@@ -30,12 +32,22 @@ from cotenant.study.verdict.readings import Readings
 _DEPLOYMENT = ("site", "engine", "tenants", "share", "execution", "memory_use", "prefix_caching")
 # These settings distinguish imported configurations.
 _IMPORTED = ("suite", "execution", "dataset", "endpoint", "streaming")
+# Demands that differ in one of these are not covered by the same runs.
+_NEEDS = ("engine", "share", "dataset", "prefix_caching", "inputs", "audio_s")
 # This allows for floating-point error: 0.3 requests/s must need three replicas of 0.1, not four.
 _ROUNDING = 1e-6
 
 _ROUNDS = 5
 _SHORTEST_S = 60
 _MOST_IN_FLIGHT = 4096
+
+
+class RunRecords(NamedTuple):
+    """The requests that the equal servers of one run answered, and the limits that they had."""
+
+    limits: ServerLimits
+    # By the point's id and the tenant's name.
+    recordings: Mapping[tuple[UUID, str], Recording]
 
 
 class MeasurementSource(NamedTuple):
@@ -46,6 +58,8 @@ class MeasurementSource(NamedTuple):
     caveats: Sequence[str] = ()
     # Whether its runs are in the warehouse.
     is_stored: bool = True
+    # Reads the request records of some points of a run. Without it, no latency model is fitted.
+    recordings: Callable[[RunFacts, Sequence[PointFacts]], RunRecords] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,15 +76,28 @@ class Measurement:
         """The runs that succeeded, which are the only ones that sizing may use."""
         return succeeded(self.arm).runs
 
-    def covers(self, work: Work) -> bool:
-        """Tell whether these runs used the given model, token lengths and arrival pattern.
 
-        A model or length that the runs do not state matches any.
-        """
-        pairs = zip(self.work[:3], work[:3], strict=True)
-        return self.work.burstiness == work.burstiness and all(
-            measured in (None, wanted) for measured, wanted in pairs
-        )
+def covers(measured: Work, wanted: Work) -> bool:
+    """Tell whether runs used the wanted model, token lengths and arrival pattern.
+
+    A model or length that the runs do not state matches any.
+    """
+    pairs = zip(measured[:3], wanted[:3], strict=True)
+    return measured.burstiness == wanted.burstiness and all(a in (None, b) for a, b in pairs)
+
+
+def can_be_modelled(measured: Work, wanted: Work) -> bool:
+    """Tell whether a latency model that is fitted to runs of one work can predict another.
+
+    The requests must be no longer than those measured. An open loop does not answer for a closed
+    one, in which a tenant's neighbours are never idle.
+    """
+    lengths = zip(measured[1:3], wanted[1:3], strict=True)
+    return (
+        measured.model in (None, wanted.model)
+        and all((asked or 0) <= (seen or math.inf) for seen, asked in lengths)
+        and (measured.is_closed or not wanted.is_closed)
+    )
 
 
 @dataclass(eq=False)
@@ -149,7 +176,7 @@ def find_configs(sources: Iterable[MeasurementSource]) -> list[SharingConfig]:
             key = repr((name, run.origin, device_of(run), sorted(deployment.items())))
             config = configs.setdefault(key, SharingConfig(name, run, deployment))
             config.measurements.append(
-                Measurement(arm, source.judgement.readings, _work(run), source)
+                Measurement(arm, source.judgement.readings, measured_work(arm), source)
             )
     return list(configs.values())
 
@@ -243,11 +270,14 @@ def _is_trace(run: RunFacts) -> bool:
     return bool(run.points[0].get("arrival") == "trace")
 
 
-def _work(run: RunFacts) -> Work:
-    settings = run.settings
+def measured_work(arm: Arm) -> Work:
+    """Return the model, token lengths and arrival pattern of the requests that an arm served."""
+    run = arm.runs[0]
+    settings = arm.service or run.settings
     [model, *_] = settings.get("models") or [settings.get("model")]
     # Bursts of an unknown shape match no demand, nor do even arrivals, which queue less.
     shapes = {"poisson": 1, None: 1, "bursty": settings.get("burstiness", 0)}
+    shapes["services"] = settings.get("burstiness", 1)
     burstiness = shapes.get(run.points[0].get("arrival"), 0) if _is_open(run) else None
     return Work(model, settings.get("input_tokens"), settings.get("output_tokens"), burstiness)
 
@@ -258,7 +288,10 @@ class Group:
 
     work: Work
     goal: Goal
-    # `counts[i]` models each have the load `loads[i]`.
+    # The first of its demands, whose other settings they all have.
+    demand: Demand
+    # The demand at the index `members[i]` has `counts[i]` models, each with the load `loads[i]`.
+    members: list[int]
     counts: NDArray[np.int64]
     loads: NDArray[np.float64]
 
@@ -272,8 +305,8 @@ class Group:
 
     @property
     def title(self) -> str:
-        limits = {"TTFT": self.goal.slo_ttft_ms, "ITL": self.goal.slo_itl_ms}
-        slo = " and ".join(f"{name} {limit:g} ms" for name, limit in limits.items() if limit)
+        limits = self.goal.limits_ms.items()
+        slo = " and ".join(f"{LATENCY_LABELS[name]} {limit:g} ms" for name, limit in limits)
         return f"{self.work.model or 'the model'} within {slo} at p{self.goal.slo_percentile:g}"
 
     def replicas(self, capacity: float) -> int:
@@ -302,19 +335,22 @@ class Group:
 
 
 def group_demands(demands: Sequence[Demand], configs: Sequence[SharingConfig]) -> list[Group]:
-    """Group the demands that have the same model, token lengths, arrival pattern and SLO."""
+    """Group the demands that have the same model, requests, arrival pattern, needs and SLO."""
     works = {work: _complete_work(work, configs) for work in {each.work for each in demands}}
     members = defaultdict(list)
-    for demand in demands:
-        members[works[demand.work], demand.goal].append(demand)
+    for index, demand in enumerate(demands):
+        needs = repr([getattr(demand, name) for name in _NEEDS])
+        members[works[demand.work], demand.goal, demand.kind or "chat", needs].append(index)
     return [
         Group(
             work,
             goal,
-            np.array([each.count for each in alike]),
-            np.array([each.load for each in alike], dtype=float),
+            demands[alike[0]],
+            alike,
+            np.array([demands[index].count for index in alike]),
+            np.array([demands[index].load for index in alike], dtype=float),
         )
-        for (work, goal), alike in members.items()
+        for (work, goal, *_), alike in members.items()
     ]
 
 
@@ -343,9 +379,9 @@ def gap_run(
     return run_words(params | group.goal.model_dump(exclude_defaults=True))
 
 
-def run_words(params: Mapping[str, Any]) -> str:
-    """Return the arguments of `cotenant` that start a study with these params, shell-quoted."""
-    words = ["run", STUDY_DAG_ID]
+def run_words(params: Mapping[str, Any], dag_id: str = STUDY_DAG_ID) -> str:
+    """Return the arguments of `cotenant` that start a DAG with these params, shell-quoted."""
+    words = ["run", dag_id]
     for name, value in params.items():
         if value is not None:
             plain = int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,34 +1,35 @@
 """Counts the devices that one group of models needs under one sharing configuration."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import cast
 
 import numpy as np
 
-from cotenant.planning.sizing.capacity import (
-    POINT_LENGTHS_PER_WAIT,
-    Range,
-    RoundCurves,
-    SafeLoad,
-    latency_curve_of,
-    safe_load,
-)
+from cotenant.common.validation import canonical
+from cotenant.config.identity import FLEET_DAG_ID
+from cotenant.planning.sizing.capacity import Range, SafeLoad, latency_curve_of
 from cotenant.planning.sizing.configurations import (
     Group,
     Measurement,
     SharingConfig,
+    can_be_modelled,
+    covers,
     gap_run,
-    why_set_aside,
+    run_words,
+)
+from cotenant.planning.sizing.replicas import (
+    SLO_MISSES,
+    CapacityEstimator,
+    CapacityReason,
+    ReplicaCapacity,
 )
 from cotenant.planning.sizing.rows import FitVerdict, Predictions
-from cotenant.study.verdict.capacity import PassCaveat, requests_needed
 from cotenant.study.verdict.isolation import isolation_of
 from cotenant.study.verdict.wording import Reason, ReasonCode
 
-# The latencies that are predicted for the busiest replica.
-_PREDICTED = ("ttft_p50_ms", "ttft_tail_ms", "itl_p50_ms")
+# Shares that differ by less than this are the same, as 0.33 and a third are.
+_SAME_SHARE = 0.005
 # The number of loads to suggest between a pass and a miss that are too far apart.
 _FINER_LOADS = 6
 
@@ -37,6 +38,7 @@ class SizeReason(ReasonCode):
     """Why a group of models fits under a sharing configuration, or is risky or has no count."""
 
     FITS = "a replica takes {capacity} within the SLO{allowance}, and the busiest gets {busiest}"
+    FITS_BY_MODEL = "by a latency model with an error of {error_pct:.0f}%, {fits}"
     OVERRULES_OLDER = "{why}, which overrules an older study"
 
     # The demand's work has not been measured.
@@ -54,30 +56,21 @@ class SizeReason(ReasonCode):
     ONLY_EVEN_ARRIVALS = (
         "it was measured only with even arrivals, or with bursts of an unknown shape"
     )
-    RUN_NOT_SUCCEEDED = "{run}"
+    NOT_MODELLED = "{why}; {no_model}"
+
+    # The demand needs something else than the runs had.
+    OTHER_KIND = "it was measured with chat requests, and not with those of the kind {kind}"
+    OTHER_SETTING = "it was not measured with {name} set to {value}"
+    NO_DATASET = "it was measured with requests of one length, and not with a dataset"
+    ISOLATION_NOT_SHOWN = "it is not shown to keep a neighbour's {needed} from a tenant: {why}"
 
     # The measured loads do not cover the demand.
     ABOVE_MEASURED_LOADS = (
         "it met the SLO up to {highest} for each tenant, the highest load that proves anything, "
         "and a model has {wanted}"
     )
-    LOWEST_LOAD_FAILED = "at {load} for each tenant, the lowest load measured, {why}{in_rounds}"
-    POINT_TOO_SHORT = (
-        f"a wait beyond 1/{POINT_LENGTHS_PER_WAIT} of a point's length may be a queue that was "
-        "still growing"
-    )
 
-    # The runs passed, but do not show that a new deployment would.
-    NEAR_THE_LIMIT = "it passed, but at every load its latency was too near the limit for {wanted}"
-    MISSED_AT_LOWER_LOAD = (
-        "it met the SLO at higher loads, but missed it at {load}, and no replica would get more "
-        "than that"
-    )
-    FEW_REQUESTS = (
-        "it passed, but a tenant had only {requests:g} requests at one load, and a p{rank:g} "
-        "needs {needed}"
-    )
-    FAILED_RUN_MISSED = "one round missed the SLO at {load} ({run})"
+    # The runs passed, but their source predicts misses.
     TAU_OF_A_LOOSER_LIMIT = (
         "it passed its run, but its time between misses, {tau_minutes:g} minutes, is predicted "
         "for a TTFT of {limit_ms:g} ms. Yours is tighter, and is missed more often"
@@ -109,6 +102,10 @@ class Part:
     # The count at the mean capacity, with which about half of all deployments would miss.
     likely_devices: int | None = None
     safe: SafeLoad | None = None
+    # The error of the latency model behind the count, which allows for it. None without a model.
+    error_pct: float | None = None
+    # Whether it fits, and every round met the SLO at the very load of the busiest replica.
+    is_verified: bool = False
     # If the need itself is not known: a count that is known to be enough.
     devices_at_most: int | None = None
     replicas: int | None = None
@@ -129,23 +126,66 @@ def size_part(group: Group, config: SharingConfig, min_tau_minutes: float) -> Pa
     """Count the devices that a group of models needs under one sharing configuration.
 
     The newest study that gives an answer is used, unless a still newer one missed the SLO within
-    that capacity. Studies are never pooled.
+    that capacity. Studies of the very work come before those that answer through a latency model.
+    Studies are never pooled.
     """
     parts: list[Part] = []
-    for measurement in config.measurements:
-        if measurement.covers(group.work):
-            part = _Sizer(group, config, measurement).part(min_tau_minutes)
-            capacity = part.predicted.get("capacity_per_replica") or 0
-            if newer := next((each for each in parts if each.missed_at <= capacity), None):
-                return replace(newer, reason=SizeReason.OVERRULES_OLDER.of(why=newer.reason))
-            if part.verdict != "not_measured":
-                return part
-            parts.append(part)
+    work = group.work
+    usable = [each for each in config.measurements if can_be_modelled(each.work, work)]
+    for measurement in sorted(usable, key=lambda each: not covers(each.work, work)):
+        if unmet := _unmet_need(group, config, measurement):
+            gap = _run_for_need(group, config, unmet)
+            parts.append(Part(group, config, "not_measured", unmet, gap_runs=[gap]))
+            continue
+        part = _Sizer(group, config, measurement).part(min_tau_minutes)
+        capacity = part.predicted.get("capacity_per_replica") or 0
+        if newer := next((each for each in parts if each.missed_at <= capacity), None):
+            return replace(newer, reason=SizeReason.OVERRULES_OLDER.of(why=newer.reason))
+        if part.verdict != "not_measured":
+            return part
+        parts.append(part)
     if parts:
         return min(parts, key=lambda part: part.devices_at_most or math.inf)
     return Part(
         group, config, "not_measured", _other_work(group, config), gap_runs=[gap_run(group, config)]
     )
+
+
+def _unmet_need(group: Group, config: SharingConfig, measurement: Measurement) -> Reason | None:
+    """Say which of a demand's needs, other than lengths and arrivals, the runs do not cover."""
+    demand, run = group.demand, measurement.arm.runs[0]
+    if demand.kind not in (None, "chat") or demand.inputs or demand.audio_s:
+        implied = "transcription" if demand.audio_s else "embedding or rerank"
+        return SizeReason.OTHER_KIND.of(kind=demand.kind or implied)
+    if demand.dataset:
+        return SizeReason.NO_DATASET.of()
+    share = run.settings.get("share")
+    share = share if isinstance(share, int | float) else 1 / config.tenants
+    is_as_asked = {
+        "engine": canonical(demand.engine) == canonical(run.settings.get("engine")),
+        "prefix_caching": demand.prefix_caching == bool(run.setup.get("prefix_caching")),
+        "share": abs((demand.share or 0) - share) < _SAME_SHARE,
+    }
+    for name, is_same in is_as_asked.items():
+        if (value := getattr(demand, name)) is not None and not is_same:
+            return SizeReason.OTHER_SETTING.of(name=name, value=value)
+    shown = isolation_of(measurement.arm)
+    finding = {"crashes": shown.crashes, "slowdowns": shown.slowdowns}.get(demand.isolation)
+    if finding and not finding.holds:
+        return SizeReason.ISOLATION_NOT_SHOWN.of(needed=demand.isolation, why=finding.reason)
+    return None
+
+
+def _run_for_need(group: Group, config: SharingConfig, unmet: Reason) -> str:
+    """Return the run that measures a demand whose needs the configuration's runs do not cover."""
+    demand = group.demand
+    if config.example.origin != "measured":
+        return f"a run of {config.name} with the settings of {demand.label}"
+    if unmet.code is SizeReason.ISOLATION_NOT_SHOWN:
+        return f"{gap_run(group, config)} --set faults=all"
+    service = demand.model_dump(mode="json", exclude_defaults=True) | {"model": group.work.model}
+    params = {"site": config.deployment.get("site"), "modes": [config.example.mode]}
+    return run_words(params | {"services": [service]}, FLEET_DAG_ID)
 
 
 def _other_work(group: Group, config: SharingConfig) -> Reason:
@@ -173,7 +213,7 @@ def _only_closed_loop(group: Group, config: SharingConfig) -> Reason:
     Where it can, the reason adds the count of devices that the rate served there would imply.
     """
     for each in config.measurements:
-        if not each.covers(group.work._replace(burstiness=None)):
+        if not covers(each.work, group.work._replace(burstiness=None)):
             continue
         curves = [latency_curve_of(run, group.goal, each.readings) for run in each.runs]
         rates = [
@@ -199,38 +239,24 @@ class _Sizer:
 
     def __init__(self, group: Group, config: SharingConfig, measurement: Measurement) -> None:
         self.group, self.config, self.measurement = group, config, measurement
-        curves = [
-            latency_curve_of(run, group.goal, measurement.readings) for run in measurement.runs
-        ]
-        self.set_aside = [run for run in measurement.arm.runs if run.status != "succeeded"]
-        self.unknowns = [reason for curve in curves for reason in curve.unknowns]
-        self.unknowns += [
-            SizeReason.RUN_NOT_SUCCEEDED.of(run=why_set_aside(run)) for run in self.set_aside
-        ]
-        self.rounds = RoundCurves(
-            [each for each in curves if each.load_points], group.work.is_closed
+        self.estimator = CapacityEstimator(
+            measurement.arm, measurement.source, group.work, group.goal
         )
-        self.in_words = group.work.load_in_words
+        self.rounds, self.in_words = self.estimator.rounds, group.work.load_in_words
 
     def part(self, min_tau_minutes: float) -> Part:
         """Return the group's count of devices, or the reason why it has none."""
-        if not self.rounds.curves:
-            return self._unsized("not_measured", self.unknowns[0])
-        if self.rounds.failed:
-            return self._without_a_pass()
-        capacity = self.rounds.capacity()
-        likely = capacity.value or 1
-        safe = safe_load(self.rounds, self.config.example.origin == "measured")
-        if self.rounds.has_limit or self.group.replicas(likely) == self.group.counts.sum():
-            return self._with_risk(self._sized(capacity, likely, safe), safe, min_tau_minutes)
+        if isinstance(capacity := self.estimator.capacity, Reason):
+            return self._without_a_capacity(capacity)
+        safe, likely = capacity.safe_load, capacity.likely_load
+        if capacity.has_limit or self.group.replicas(likely) == self.group.counts.sum():
+            return self._with_risk(self._sized(capacity), capacity, min_tau_minutes)
         reason = SizeReason.ABOVE_MEASURED_LOADS.of(
             highest=self.in_words(likely), wanted=self.in_words(self.group.highest_load)
         )
         unsized = self._unsized("not_measured", reason, likely)
-        is_safe = not (
-            self._tau_risk(safe.load, min_tau_minutes)[1] or self._why_unsafe(safe, safe.load)
-        )
-        return replace(unsized, devices_at_most=self._devices(safe.load) if is_safe else None)
+        risk = self._tau_risk(safe, min_tau_minutes)[1] or self.estimator.why_unsafe(capacity, safe)
+        return replace(unsized, devices_at_most=None if risk else self._devices(safe))
 
     def _unsized(self, verdict: FitVerdict, reason: Reason, start: float = 0) -> Part:
         """Return a result with no count of devices, and a suggested run that would give one.
@@ -240,88 +266,98 @@ class _Sizer:
         gap = gap_run(self.group, self.config, start=start)
         return Part(self.group, self.config, verdict, reason, self.measurement, gap_runs=[gap])
 
-    def _without_a_pass(self) -> Part:
-        """Return the result, with no count of devices, when some round met the SLO at no load."""
-        failed, rounds = self.rounds.failed, len(self.rounds.curves)
-        point = failed[0].load_points[0]
-        reason = SizeReason.LOWEST_LOAD_FAILED.of(
-            load=self.in_words(point.load),
-            why=SizeReason.POINT_TOO_SHORT.of() if point.judged.met else point.judged.reason,
-            in_rounds=f" (in {len(failed)} of {rounds} rounds)" if rounds > 1 else "",
-        )
-        lower = min(point.load / 2, self.group.highest_load)
-        if point.judged.met or self.group.highest_load < point.load * (1 - 1e-6):
-            unsized = self._unsized("not_measured", reason, lower)
-            return unsized if point.judged.met else replace(unsized, missed_at=point.load)
-        unsized = self._unsized("misses_slo" if len(failed) == rounds else "risky", reason, lower)
-        return replace(unsized, gap_runs=[gap_run(self.group, self.config, [lower, point.load])])
+    def _without_a_capacity(self, reason: Reason) -> Part:
+        """Return the result, with no count of devices, when the runs give no load for a replica."""
+        if not self.estimator.is_as_measured:
+            other = _other_work(self.group, self.config)
+            if reason.code in SLO_MISSES or self.measurement.source.recordings:
+                other = SizeReason.NOT_MODELLED.of(why=other, no_model=reason)
+            gap = gap_run(self.group, self.config)
+            return Part(self.group, self.config, "not_measured", other, gap_runs=[gap])
+        if not (failed := self.rounds.failed):
+            return self._unsized("not_measured", reason)
+        lowest = failed[0].load_points[0].load
+        lower = min(lowest / 2, self.group.highest_load)
+        if reason.code is not CapacityReason.LOWEST_LOAD_FAILED:
+            return self._unsized("not_measured", reason, lower)
+        if self.group.highest_load < lowest * (1 - 1e-6):
+            return replace(self._unsized("not_measured", reason, lower), missed_at=lowest)
+        is_unanimous = len(failed) == len(self.rounds.curves)
+        unsized = self._unsized("misses_slo" if is_unanimous else "risky", reason, lower)
+        return replace(unsized, gap_runs=[gap_run(self.group, self.config, [lower, lowest])])
 
     def _devices(self, capacity: float) -> int:
         return math.ceil(self.group.replicas(capacity) / self.config.tenants)
 
-    def _sized(self, capacity: Range, likely: float, safe: SafeLoad) -> Part:
-        """Return the devices, headroom, power and caveats of a group that can meet its SLO.
-
-        The count rests on the `safe` load per replica. `likely` is a replica's mean capacity.
-        """
-        group, rounds = self.group, self.rounds
+    def _sized(self, capacity: ReplicaCapacity) -> Part:
+        """Return the devices, headroom, power and caveats of a group that can meet its SLO."""
+        group, safe, likely = self.group, capacity.safe, capacity.likely_load
         devices, busiest = self._devices(safe.load), group.busiest_replica(safe.load)
-        places, has_interval = devices * self.config.tenants, len(rounds.curves) > 1
-        fewest = self._devices(capacity.high or likely) if has_interval else None
+        places, has_interval = devices * self.config.tenants, len(self.rounds.curves) > 1
+        fewest = self._devices(capacity.likely.high or likely) if has_interval else None
         is_bounded = has_interval and not safe.is_near_limit
         mean_load = group.total_load / places
-        headroom_ends = (safe.load, safe.load if is_bounded else None, capacity.high)
+        headroom_ends = (safe.load, safe.load if is_bounded else None, capacity.likely.high)
+        is_as_measured = self.estimator.is_as_measured
+        power_w = self.rounds.at(mean_load, "power_mean_w") if is_as_measured else Range()
         part = Part(
             group,
             self.config,
             "fits",
-            SizeReason.FITS.of(
-                capacity=("" if rounds.has_limit else "at least ") + self.in_words(likely),
-                allowance=self._allowance(safe),
-                busiest=self.in_words(busiest),
-            ),
+            self._why_it_fits(capacity, busiest),
             self.measurement,
             devices=Range(devices, fewest, devices if is_bounded else None),
             likely_devices=self._devices(likely),
             safe=safe,
+            error_pct=capacity.error_pct,
+            is_verified=self.estimator.was_measured_at(busiest),
             replicas=group.replicas(safe.load),
             headroom_pct=Range(*(end and group.headroom_pct(end, places) for end in headroom_ends)),
-            has_limit=rounds.has_limit,
-            power_w=rounds.at(mean_load, "power_mean_w").times(devices),
-            predicted=self._predictions(capacity, safe, busiest),
-            caveats=list(dict.fromkeys(self._caveats(safe))),
+            has_limit=capacity.has_limit,
+            power_w=power_w.times(devices),
+            predicted=self._predictions(capacity, busiest),
+            caveats=[*capacity.caveats, *self.measurement.source.caveats],
         )
+        if (isolation := isolation_of(self.measurement.arm)).level == "exposed":
+            part.caveats.append(f"in its fault trials, {isolation.reason}")
         if safe.margin_pct and devices > self._devices(likely):
             part.gap_runs.append(gap_run(group, self.config, start=likely))
-        if coarse := next((each for each in rounds.curves if each.is_coarse), None):
-            part.caveats.append(
-                f"its limit lies somewhere between {self.in_words(coarse.highest_pass)} and "
-                f"{self.in_words(coarse.load_points[-1].load)}; the lower is used, so fewer "
-                "devices may do"
-            )
-            loads = np.geomspace(
-                coarse.highest_pass, coarse.load_points[-1].load, _FINER_LOADS
-            ).tolist()
-            part.gap_runs.append(gap_run(group, self.config, loads))
-        if mean_load < rounds.lowest_load * (1 - 1e-6):
+        coarse = next((each for each in self.rounds.curves if each.is_coarse), None)
+        if coarse and capacity.error_pct is None:
+            loads = np.geomspace(coarse.highest_pass, coarse.load_points[-1].load, _FINER_LOADS)
+            part.gap_runs.append(gap_run(group, self.config, loads.tolist()))
+        if is_as_measured and mean_load < self.rounds.lowest_load * (1 - 1e-6):
             self._add_light_load(part, mean_load)
         return part
 
-    def _predictions(self, capacity: Range, safe: SafeLoad, busiest: float) -> Predictions:
-        columns = capacity.named("capacity_per_replica")
-        columns |= {"safe_load_per_replica": safe.load, "load_per_replica": busiest}
-        for name in _PREDICTED:
-            columns |= self.rounds.at(busiest, name).named(name)
+    def _why_it_fits(self, capacity: ReplicaCapacity, busiest: float) -> Reason:
+        fits = SizeReason.FITS.of(
+            capacity=("" if capacity.has_limit else "at least ")
+            + self.in_words(capacity.likely_load),
+            allowance=self._allowance(capacity.safe),
+            busiest=self.in_words(busiest),
+        )
+        if capacity.error_pct is None:
+            return fits
+        return SizeReason.FITS_BY_MODEL.of(error_pct=capacity.error_pct, fits=fits)
+
+    def _predictions(self, capacity: ReplicaCapacity, busiest: float) -> Predictions:
+        columns = capacity.likely.named("capacity_per_replica")
+        columns |= {"safe_load_per_replica": capacity.safe_load, "load_per_replica": busiest}
+        for name, latency in self.estimator.latencies_at(busiest).items():
+            columns |= latency.named(name)
         return cast(Predictions, columns)
 
     def _add_light_load(self, part: Part, load: float) -> None:
         """Add a caveat and a suggested run for a planned load below all those measured.
 
-        Such a load meets the SLO, but its latency and energy are not extrapolated.
+        Such a load meets the SLO, but its energy is not extrapolated, and only a model can give its
+        latency.
         """
+        unknown = "energy and latency are" if part.error_pct is None else "energy is"
         part.caveats.append(
             f"its mean load, {self.in_words(load)} for each tenant, is below those measured: the "
-            "SLO holds, but energy and latency are not extrapolated"
+            f"SLO holds, but {unknown} not extrapolated"
         )
         measured = [point.load for point in self.rounds.curves[0].load_points]
         part.gap_runs.append(gap_run(self.group, self.config, [load, *measured]))
@@ -337,51 +373,7 @@ class _Sizer:
             return f", or {self.in_words(safe.load)} with {safe.confidence_pct:g}% confidence"
         return f", or {self.in_words(safe.load)} with a margin of {safe.margin_pct:g}%"
 
-    def _caveats(self, safe: SafeLoad) -> Iterator[str]:
-        curves, arm = self.rounds.curves, self.measurement.arm
-        if safe.margin_pct and not safe.is_near_limit:
-            lack = "one round cannot" if len(curves) == 1 else "its excluded TTFTs cannot"
-            yield (
-                f"{lack} show how deployments differ, so the count has a margin: it allows for "
-                f"servers that take {safe.margin_pct:g}% longer than those measured"
-            )
-        elif not (safe.margin_pct or safe.confidence_pct):
-            yield "the imported figures are taken as they stand, with no margin"
-        elif safe.confidence_pct and len(curves) == 2:
-            yield "two rounds say little of how deployments differ, so more may lower the count"
-        yield from self._loads_set_aside()
-        if self.group.goal.slo_percentile == 100:
-            yield "no run can show that every later request will be within the limits"
-        if lost := arm.deployments - len(curves):
-            why = next(iter(self.unknowns), "they stored no point")
-            yield f"{lost} of its {arm.deployments} rounds prove nothing ({why})"
-        if any(each.has_limit and each.load_points[-1].judged.met for each in curves):
-            yield f"longer points may show more capacity: {SizeReason.POINT_TOO_SHORT.of()}"
-        for curve in curves:
-            held = [point for point in curve.load_points if point.holds]
-            # Whether the requests were too few is decided over all rounds.
-            caveat = held[-1].judged.caveat
-            if caveat and caveat.code is not PassCaveat.SLO_FROM_FEW_REQUESTS:
-                yield str(caveat)
-        if (isolation := isolation_of(arm)).level == "exposed":
-            yield f"in its fault trials, {isolation.reason}"
-        yield from self.measurement.source.caveats
-
-    def _loads_set_aside(self) -> Iterator[str]:
-        """Yield a caveat for each load whose SLO verdict is overruled by other loads."""
-        for curve in self.rounds.curves:
-            if curve.outweighed:
-                yield (
-                    f"it missed the SLO at {self.in_words(max(curve.outweighed))} for each tenant, "
-                    "but met it at more loads above that"
-                )
-            if curve.uncounted:
-                yield (
-                    f"its pass at {self.in_words(max(curve.uncounted))} for each tenant is not "
-                    "counted, since it missed at a lower load"
-                )
-
-    def _with_risk(self, part: Part, safe: SafeLoad, min_tau_minutes: float) -> Part:
+    def _with_risk(self, part: Part, capacity: ReplicaCapacity, min_tau_minutes: float) -> Part:
         """Mark a count of devices as risky if the runs are too weak to show that it meets the SLO.
 
         It is also risky if TTFT misses are predicted less than `min_tau_minutes` apart.
@@ -389,39 +381,12 @@ class _Sizer:
         load = part.predicted["load_per_replica"]
         tau, risk = self._tau_risk(load, min_tau_minutes)
         part = replace(part, tau_minutes=tau)
-        if not risk and (risk := self._why_unsafe(safe, load)):
-            part = replace(part, gap_runs=[gap_run(self.group, self.config, start=safe.load)])
-        return replace(part, verdict="risky", reason=risk, safe=None) if risk else part
-
-    def _why_unsafe(self, safe: SafeLoad, load: float) -> Reason | None:
-        """Say why the runs do not show that a new deployment meets the SLO at `load`, or None."""
-        curves, percentile = self.rounds.curves, self.group.goal.slo_percentile
-        if safe.is_near_limit:
-            wanted = f"a margin of {safe.margin_pct:g}% over one round" if safe.margin_pct else ""
-            wanted = wanted or f"{safe.confidence_pct:g}% confidence from {len(curves)} rounds"
-            return SizeReason.NEAR_THE_LIMIT.of(wanted=wanted)
-        outweighed = max((each for curve in curves for each in curve.outweighed), default=0)
-        if outweighed and load <= outweighed * (1 + 1e-6):
-            return SizeReason.MISSED_AT_LOWER_LOAD.of(load=self.in_words(outweighed))
-        counts = [
-            max(point.values["requests"] or math.inf for point in curve.load_points if point.holds)
-            for curve in curves
-        ]
-        if sum(counts) < (needed := requests_needed(percentile)):
-            return SizeReason.FEW_REQUESTS.of(requests=sum(counts), rank=percentile, needed=needed)
-        # To ignore a failed run's miss would keep only the lucky rounds.
-        for run in self.set_aside:
-            load_points = latency_curve_of(
-                run, self.group.goal, self.measurement.readings
-            ).load_points
-            if (
-                load_points
-                and not load_points[-1].judged.met
-                and load_points[-1].load <= load * (1 + 1e-6)
-            ):
-                missed_at = self.in_words(load_points[-1].load)
-                return SizeReason.FAILED_RUN_MISSED.of(load=missed_at, run=why_set_aside(run))
-        return None
+        if not risk and (risk := self.estimator.why_unsafe(capacity, load)):
+            gap = gap_run(self.group, self.config, start=capacity.safe_load)
+            part = replace(part, gap_runs=[gap])
+        if not risk:
+            return part
+        return replace(part, verdict="risky", reason=risk, safe=None, is_verified=False)
 
     def _tau_risk(self, load: float, min_tau_minutes: float) -> tuple[float | None, Reason | None]:
         """Return the minutes between TTFT misses that the source predicts, and any risk in that.

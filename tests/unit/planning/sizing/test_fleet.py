@@ -13,10 +13,11 @@ from cotenant.cli.options import read_params
 from cotenant.common.errors import InputError
 from cotenant.planning.sizing.device_counts import SizeReason
 from cotenant.study.plan.build import plan_study
+from cotenant.study.verdict.facts import FaultCell
 from tests.support.made_up_ladders import OPEN_LOOP, deployment, reason, sized
-from tests.support.made_up_studies import point, run
+from tests.support.made_up_studies import CRASHES, point, run
 
-# With a limit of 1000 ms, a replica takes 5 requests/s alone and 1.5 as one of four.
+# With a limit of 1000 ms, a replica passed at 4 requests/s alone and at 1 as one of four.
 ALONE = deployment("exclusive", 1, {1: 100, 4: 500, 6: 1500})
 FOUR = deployment("mps", 4, {0.5: 200, 1: 400, 2: 1600})
 STUDY = [ALONE, FOUR]
@@ -56,7 +57,7 @@ def test_the_worst_tenant_sets_the_capacity():
         for rate, wait_ms in ((1, 500), (2, 1500))
     ]
     [row] = sized([run("mps", *points, settings=OPEN_LOOP)], rate=1).values()
-    assert row["groups"][0]["capacity_per_replica"] == pytest.approx(1.5)
+    assert row["groups"][0]["capacity_per_replica"] == 1
 
 
 def test_a_failed_request_is_a_miss_and_no_line_is_drawn_towards_it():
@@ -105,13 +106,53 @@ def test_other_work_than_was_measured_is_refused(catalogue, demand, cause, expec
     assert expected.items() <= planned(catalogue, *row["gap_runs"])[0].settings.items()
 
 
-def test_a_closed_loop_sizes_users_in_flight_but_no_rate():
+def test_without_a_model_a_closed_loop_sizes_users_in_flight_but_no_rate():
     waits = ((8, 800), (16, 1600))
     points = [point(50, load, [(wait_ms,) * 100] * 2) for load, wait_ms in waits]
     study = [run("mps", *points, settings=OPEN_LOOP | {"arrival": "closed"})]
     row = sized(study, concurrency=21)["mps"]
-    assert (row["groups"][0]["capacity_per_replica"], row["gpus_likely"]) == (5, 3)
+    assert (row["groups"][0]["capacity_per_replica"], row["gpus_likely"]) == (4, 3)
     assert reason(study, rate=0.01).code is SizeReason.ONLY_CLOSED_LOOP
+
+
+@pytest.mark.parametrize(
+    ("need", "cause"),
+    [
+        ({"kind": "embedding"}, SizeReason.OTHER_KIND),
+        ({"audio_s": 10}, SizeReason.OTHER_KIND),
+        ({"dataset": {"input_stddev": 2}}, SizeReason.NO_DATASET),
+        ({"prefix_caching": True}, SizeReason.OTHER_SETTING),
+        ({"engine": "sglang"}, SizeReason.OTHER_SETTING),
+        ({"share": 0.5}, SizeReason.OTHER_SETTING),
+        ({"isolation": "crashes"}, SizeReason.ISOLATION_NOT_SHOWN),
+    ],
+)
+def test_a_need_that_the_runs_do_not_cover_gets_no_count(need, cause):
+    row = sized([FOUR], rate=0.5, **need)["mps"]
+    assert (row["verdict"], row["gpus"], row["gpus_at_most"]) == ("not_measured", None, None)
+    assert reason([FOUR], rate=0.5, **need).code is cause
+
+
+def test_a_need_that_the_runs_cover_is_sized():
+    needs = {"kind": "chat", "engine": "vLLM", "share": 0.25, "prefix_caching": False}
+    assert sized([FOUR], rate=0.5, **needs)["mps"]["verdict"] == "fits"
+    assert sized([ALONE], rate=0.5, isolation="slowdowns")["exclusive"]["verdict"] == "fits"
+    tried = replace(FOUR, faults=[FaultCell(name, "survived") for name in CRASHES])
+    verdicts = [
+        sized([tried], rate=0.5, isolation=each)["mps"]["verdict"]
+        for each in ("crashes", "slowdowns")
+    ]
+    assert verdicts == ["fits", "not_measured"]
+
+
+def test_a_limit_on_the_whole_latency_is_honoured():
+    # A request takes 70 ms longer than its TTFT: 270 ms at the lowest load and 470 at the next.
+    rows = (sized(AGREEING, count=4, rate=1, slo_latency_ms=ms)["mps"] for ms in (250, 450, 500))
+    assert [(row["verdict"], row["gpus"]) for row in rows] == [
+        ("misses_slo", None),
+        ("fits", 2),
+        ("fits", 1),
+    ]
 
 
 def test_a_miss_at_the_lowest_load_says_nothing_of_a_lower_one():
@@ -140,7 +181,7 @@ def test_passes_near_the_limit_are_risky():
 def test_a_short_point_cannot_prove_a_long_wait():
     short = deployment("exclusive", 1, {1: 500, 2: 4500}, window_s=15)
     row = sized([short], rate=2, slo_ttft_ms=20_000)["exclusive"]
-    assert row["groups"][0]["capacity_per_replica"] == pytest.approx(1.25)
+    assert row["groups"][0]["capacity_per_replica"] == 1
     assert any("longer points" in caveat for caveat in row["caveats"])
 
 
@@ -173,20 +214,12 @@ def test_the_safe_count_rests_on_no_interpolation_and_decides_the_choice():
     fine = [deployment("mig", 1, {1.5: 900 + n, 1.6: 1100}, n) for n in (1, 2, 3)]
     rows = sized(coarse + fine, rate=60).values()
     found = [(row["gpus_likely"], row["gpus"], row["recommended"]) for row in rows]
-    assert found == [(32, 60, False), (39, 40, True)]
-
-
-def test_a_plan_never_predicts_a_latency_past_its_own_limit():
-    waits = enumerate((1200, 1300, 30_000), start=1)
-    study = [deployment("mps", 1, {1: 500, 2: wait_ms}, number) for number, wait_ms in waits]
-    capacity = sized(study, rate=1)["mps"]["groups"][0]["capacity_per_replica"]
-    [group] = sized(study, rate=capacity)["mps"]["groups"]
-    assert (group["gpus"] > 1, (group["ttft_tail_ms"] or 0) <= 1000) == (True, True)
+    assert found == [(60, 60, False), (40, 40, True)]
 
 
 def test_a_configuration_is_not_recommended_where_another_is_known_to_need_fewer():
     rows = sized([ALONE, deployment("mps", 4, {4: 100})], rate=40)
-    assert (rows["exclusive"]["gpus"], rows["mps"]["gpus_at_most"]) == (14, 4)
+    assert (rows["exclusive"]["gpus"], rows["mps"]["gpus_at_most"]) == (15, 4)
     assert not any(row["recommended"] for row in rows.values())
 
 

@@ -1,0 +1,178 @@
+"""Fits a latency model to each round of a configuration, and allows for a slower deployment.
+
+A new deployment can be slower than the model for two reasons: deployments differ, and the model
+errs. Both are expressed as a slowdown of the server, which the model turns into a load. A bound on
+the load itself would not do, since near the SLO's limit a small slowdown costs most of the load.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, geometric_mean
+from typing import NamedTuple
+from uuid import UUID
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from cotenant.planning.latency.fitting import Fit, fit_latency
+from cotenant.planning.latency.requests import LatencyModel, Recording, ServerLimits
+from cotenant.planning.sizing.capacity import CONFIDENCE_PCT, MARGIN_PCT
+from cotenant.planning.sizing.configurations import MeasurementSource, RunRecords, succeeded
+from cotenant.study.verdict.arms import Arm
+from cotenant.study.verdict.facts import PointFacts, RunFacts
+from cotenant.study.verdict.readings import Readings
+from cotenant.study.verdict.statistics import prediction_bound
+from cotenant.study.verdict.wording import Reason, ReasonCode, causes
+
+# A point whose median of any of these is excluded is not fitted.
+_LATENCIES = ("ttft_p50_ms", "itl_p50_ms", "latency_p50_ms")
+# A round's slowdown is sought between this factor and its inverse, to within the second number.
+_FURTHEST, _RESOLUTION = 16, 0.002
+
+
+class NoModel(ReasonCode):
+    """Why a configuration has no latency model, if no fit has a reason of its own."""
+
+    NO_RECORDS = "it has no request records of cotenant's own to fit a latency model to"
+    ALL_EXCLUDED = "no latency model can be fitted to its points, since {causes}"
+    MOST_FITS_FAILED = "in {failed} of {rounds} rounds, {why}"
+
+
+@dataclass(frozen=True)
+class FittedServer:
+    """A checked latency model of a configuration's servers, and how much its rounds differed."""
+
+    # Of the rounds' fits that passed, the one with the median error, and what it was fitted to.
+    fit: Fit
+    recordings: Sequence[Recording]
+    limits: ServerLimits
+    # For each round, how many times as long as this model its slowest tenant took. Rounds whose own
+    # fit failed count too, since to leave them out would keep only the lucky ones.
+    slowdowns: Sequence[float]
+    # The mean error of the fits that passed, as the slowdown that covers it.
+    error_pct: float
+    # The points that were fitted, and their requests, over all rounds.
+    point_ids: frozenset[UUID]
+    requests: int
+
+    @property
+    def likely_slowdown(self) -> float:
+        """The slowdown of the model that about half of all deployments exceed."""
+        return geometric_mean(self.slowdowns)
+
+    @property
+    def allowance(self) -> float:
+        """How many times slower than `likely_slowdown` a plan takes a new deployment to be.
+
+        The variation between deployments and the model's error are independent, so their logarithms
+        add in quadrature.
+        """
+        variation = 1 + MARGIN_PCT / 100
+        if len(self.slowdowns) > 1:
+            bound = prediction_bound(self.slowdowns, CONFIDENCE_PCT / 100, upper=True)
+            variation = bound / self.likely_slowdown
+        return math.exp(math.hypot(math.log(variation), math.log1p(self.error_pct / 100)))
+
+
+class _Round(NamedTuple):
+    """One round's usable points, their request records, and the fit to those."""
+
+    points: Sequence[PointFacts]
+    records: RunRecords
+    fit: Fit
+
+
+# A fit depends on no demand, so all the demands of a plan share it.
+_FITTED: WeakKeyDictionary[Arm, FittedServer | Reason] = WeakKeyDictionary()
+
+
+def fitted_server(arm: Arm, source: MeasurementSource) -> FittedServer | Reason:
+    """Return the latency model of an arm's servers, or why it has none.
+
+    It has one if the fits of at least half of its rounds pass their checks.
+    """
+    if arm not in _FITTED:
+        _FITTED[arm] = _fit_rounds(succeeded(arm), source)
+    return _FITTED[arm]
+
+
+def _fit_rounds(arm: Arm, source: MeasurementSource) -> FittedServer | Reason:
+    if not source.recordings or arm.example.origin != "measured" or arm.example.is_external:
+        return NoModel.NO_RECORDS.of()
+    readings, rounds = source.judgement.readings, []
+    for run in arm.runs:
+        if points := _usable_points(run, readings):
+            records = source.recordings(run, points)
+            if recordings := list(records.recordings.values()):
+                ids = {point_id for point_id, _ in records.recordings}
+                fit = fit_latency(arm.kind, recordings, records.limits)
+                rounds.append(_Round([p for p in points if p.point_id in ids], records, fit))
+    if not rounds:
+        flags = _excluding_flags([point for run in arm.runs for point in run.points], readings)
+        return NoModel.ALL_EXCLUDED.of(causes=causes(flags)) if flags else NoModel.NO_RECORDS.of()
+    failures = [each.fit.reason for each in rounds if each.fit.reason]
+    if 2 * len(failures) > len(rounds):
+        counts = {"failed": len(failures), "rounds": len(rounds)}
+        return NoModel.MOST_FITS_FAILED.of(why=failures[0], **counts) if rounds[1:] else failures[0]
+    passed = sorted((each for each in rounds if each.fit.passes), key=_error_pct)
+    _, records, fit = passed[len(passed) // 2]
+    assert fit.model
+    return FittedServer(
+        fit,
+        list(records.recordings.values()),
+        records.limits,
+        [_slowdown_of_round(fit.model, each, has_neighbours=arm.tenants != 1) for each in rounds],
+        fmean(map(_error_pct, passed)),
+        frozenset(point.point_id for each in rounds for point in each.points),
+        sum(int(r.is_measured.sum()) for each in rounds for r in each.records.recordings.values()),
+    )
+
+
+def _error_pct(measured: _Round) -> float:
+    return measured.fit.error_pct or 0
+
+
+def _excluding_flags(points: Sequence[PointFacts], readings: Readings) -> set[str]:
+    return {flag for name in _LATENCIES for flag in readings.flags(points, name)}
+
+
+def _usable_points(run: RunFacts, readings: Readings) -> list[PointFacts]:
+    """Return a run's verified points of which the audit excludes no latency."""
+    verified = (point for points in readings.levels(run).values() for point in points)
+    return [each for each in verified if each.latencies and not _excluding_flags([each], readings)]
+
+
+def _slowdown_of_round(model: LatencyModel, measured: _Round, has_neighbours: bool) -> float:
+    """Return how many times as long as the model a round's slowest tenant took.
+
+    Neighbours slow a tenant by how busy they are, so with any, only the heaviest load counts.
+    """
+    heaviest = max(point.load for point in measured.points)
+    ids = {p.point_id for p in measured.points if p.load == heaviest or not has_neighbours}
+    by_tenant: dict[str, list[Recording]] = {}
+    for (point_id, tenant), recording in measured.records.recordings.items():
+        if point_id in ids and recording.is_measured.any():
+            by_tenant.setdefault(tenant, []).append(recording)
+    limits = measured.records.limits
+    return max((_slowdown(model, each, limits) for each in by_tenant.values()), default=_FURTHEST)
+
+
+def _slowdown(model: LatencyModel, recordings: Sequence[Recording], limits: ServerLimits) -> float:
+    """Return the slowdown at which the model's replays have the recordings' mean latencies."""
+    from scipy.optimize import brentq  # SciPy is slow to import.
+
+    def excess(log_slowdown: float) -> float:
+        slowed, logs = model.slowed(math.exp(log_slowdown)), []
+        for requests, real, counts in recordings:
+            ours = slowed.replay(requests, limits)
+            ours_s, real_s = ((each.end_s - each.arrival_s)[counts].sum() for each in (ours, real))
+            logs.append(math.log(ours_s / real_s))
+        return float(np.mean(logs))
+
+    reach = math.log(_FURTHEST)
+    if excess(-reach) > 0:
+        return 1 / _FURTHEST
+    if excess(reach) < 0:
+        return _FURTHEST
+    return math.exp(brentq(excess, -reach, reach, xtol=_RESOLUTION))

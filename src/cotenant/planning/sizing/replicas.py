@@ -1,0 +1,473 @@
+"""Finds the load that one replica of a service can be relied on to take within its SLO.
+
+A latency model gives that load if the runs have one that passed its check. Otherwise it rests on
+the loads that were measured to pass. A measured miss always overrules the model.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import geometric_mean
+
+import numpy as np
+
+from cotenant.config.params import Goal
+from cotenant.planning.latency.requests import ServerLimits
+from cotenant.planning.latency.traffic import Traffic, highest_load, predict, refusal
+from cotenant.planning.sizing.capacity import (
+    CONFIDENCE_PCT,
+    MARGIN_PCT,
+    POINT_LENGTHS_PER_WAIT,
+    LatencyCurve,
+    Range,
+    RoundCurves,
+    SafeLoad,
+    latency_curve_of,
+    safe_load,
+    tail,
+    tenant_load,
+)
+from cotenant.planning.sizing.configurations import (
+    MeasurementSource,
+    can_be_modelled,
+    covers,
+    measured_work,
+    succeeded,
+    why_set_aside,
+)
+from cotenant.planning.sizing.demand import Demand, Work
+from cotenant.planning.sizing.fitted_server import FittedServer, fitted_server
+from cotenant.study.verdict.arms import Arm
+from cotenant.study.verdict.capacity import PassCaveat, requests_needed
+from cotenant.study.verdict.facts import LATENCY_LABELS, Latencies, RunFacts
+from cotenant.study.verdict.wording import Reason, ReasonCode
+
+# The latencies that are predicted for a replica.
+_PREDICTED = ("ttft_p50_ms", "ttft_tail_ms", "itl_p50_ms")
+# A load within this part of a measured one counts as that load.
+_SAME_LOAD = 0.01
+# The part of a replica's highest load at which its requests hardly ever wait for each other.
+_LIGHT_LOAD = 1e-3
+# Runs that reached this part of a server's highest throughput leave no more to be measured.
+_NEARLY_SATURATED = 0.9
+
+
+class CapacityReason(ReasonCode):
+    """Why the runs give no load that a replica can be relied on to take."""
+
+    # The runs do not tell.
+    NO_POINTS = "its runs stored no point"
+    RUN_NOT_SUCCEEDED = "{run}"
+    OTHER_WORK = "it was measured with shorter requests or with other arrivals"
+    MORE_SLOTS = "its servers worked on {measured} requests at once, and not on {wanted}"
+    LOWEST_LOAD_TOO_SHORT = "even at {load} for each tenant, {why}{in_rounds}"
+    POINT_TOO_SHORT = (
+        f"a wait beyond 1/{POINT_LENGTHS_PER_WAIT} of a point's length may be a queue that was "
+        "still growing"
+    )
+    MODEL_OVERRULED = "it missed the SLO at {load}, which its latency model does not explain"
+    FEW_REQUESTS = (
+        "it passed, but a tenant had only {requests:g} requests at one load, and a p{rank:g} "
+        "needs {needed}"
+    )
+
+    # The replica is too slow, or too near the limit.
+    LOWEST_LOAD_FAILED = "at {load} for each tenant, the lowest load measured, {why}{in_rounds}"
+    TOO_SLOW = (
+        "its latency model predicts a {latency} p{rank:g} of {predicted_ms:.4g} ms at the lightest "
+        "load{when}, against a limit of {limit_ms:g} ms"
+    )
+    NEAR_THE_LIMIT = "it passed, but at every load its latency was too near the limit for {wanted}"
+    MISSED_AT_LOWER_LOAD = (
+        "it met the SLO at higher loads, but missed it at {load}, and no replica would get more "
+        "than that"
+    )
+    FAILED_RUN_MISSED = "one round missed the SLO at {load} ({run})"
+
+
+# These reasons say that the replica cannot be relied on to meet the SLO. Others leave that open.
+SLO_MISSES = frozenset(
+    {
+        CapacityReason.LOWEST_LOAD_FAILED,
+        CapacityReason.TOO_SLOW,
+        CapacityReason.NEAR_THE_LIMIT,
+        CapacityReason.MISSED_AT_LOWER_LOAD,
+        CapacityReason.FAILED_RUN_MISSED,
+    }
+)
+
+
+@dataclass(frozen=True)
+class ReplicaCapacity:
+    """The load that one replica can take within an SLO: requests per second, or in flight."""
+
+    safe: SafeLoad
+    # The load at which about half of all deployments would miss, with its range. Without a latency
+    # model it is the mean of the rounds' highest passes, which is no more than that.
+    likely: Range
+    # Whether the SLO limits the load. If not, the measurements end first, and more may be possible.
+    has_limit: bool
+    # The error of the latency model, for which `safe` allows. None if there is no model.
+    error_pct: float | None
+    run_ids: list[str]
+    caveats: list[str]
+
+    @property
+    def safe_load(self) -> float:
+        return self.safe.load
+
+    @property
+    def likely_load(self) -> float:
+        return self.likely.value or self.safe.load
+
+
+def replica_capacity(
+    arm: Arm,
+    source: MeasurementSource,
+    demand: Demand,
+    slots: int | None = None,
+    slowdown: float = 1,
+) -> ReplicaCapacity | Reason:
+    """Return the load that one replica of a demand's service can take, or why none can be given.
+
+    `arm` is one of `source.judgement.parts`, and must have the demand's model and settings, apart
+    from lengths, load and SLO. The replica works on `slots` requests at once, by default as many as
+    in the runs, and takes `slowdown` times as long as the servers that were measured.
+    """
+    if not arm.runs:
+        return CapacityReason.NO_POINTS.of()
+    measured = measured_work(arm)
+    lengths = zip(demand.work[1:3], measured[1:3], strict=True)
+    prompt, reply = (asked or seen for asked, seen in lengths)
+    work = Work(measured.model, prompt, reply, demand.work.burstiness)
+    estimator = CapacityEstimator(arm, source, work, demand.goal, slots, slowdown)
+    if isinstance(capacity := estimator.capacity, Reason):
+        return capacity
+    return estimator.why_unsafe(capacity, capacity.safe_load) or capacity
+
+
+class CapacityEstimator:
+    """Estimates one replica's capacity for some work and SLO, from one study of one arm."""
+
+    def __init__(
+        self,
+        arm: Arm,
+        source: MeasurementSource,
+        work: Work,
+        goal: Goal,
+        slots: int | None = None,
+        slowdown: float = 1,
+    ) -> None:
+        self._arm, self._source, self._work, self._goal = arm, source, work, goal
+        self._slots, self._slowdown = slots, slowdown
+        self._measured, self._readings = measured_work(arm), source.judgement.readings
+        self._set_aside = [run for run in arm.runs if run.status != "succeeded"]
+        curves = [(run, self._curve_of(run)) for run in succeeded(arm).runs]
+        self._unknowns = [reason for _, curve in curves for reason in curve.unknowns]
+        self._unknowns += [
+            CapacityReason.RUN_NOT_SUCCEEDED.of(run=why_set_aside(run)) for run in self._set_aside
+        ]
+        self._judged = [(run, curve) for run, curve in curves if curve.load_points]
+        # The measured loads, which are in the runs' own unit and may not be in the work's.
+        self.rounds = RoundCurves([curve for _, curve in self._judged], self._measured.is_closed)
+        # Whether the runs had this very work and server, so that their passes hold for it.
+        self.is_as_measured = covers(self._measured, work) and slowdown == 1
+        if slots and work.is_closed:
+            self.is_as_measured &= all(c.highest_pass <= slots for c in self.rounds.curves)
+        elif slots:
+            self.is_as_measured &= slots == max(arm.example.settings.get("concurrency") or [0])
+        self._in_words = work.load_in_words
+
+    def _curve_of(self, run: RunFacts) -> LatencyCurve:
+        return latency_curve_of(run, self._goal, self._readings)
+
+    @cached_property
+    def capacity(self) -> ReplicaCapacity | Reason:
+        """The replica's capacity, or why the runs give none. See `why_unsafe` before using it."""
+        if not self.rounds.curves:
+            return self._unknowns[0]
+        modelled = self._modelled
+        if not self.is_as_measured:
+            return modelled
+        if self.rounds.failed:
+            return self._lowest_load_failed() if isinstance(modelled, Reason) else modelled
+        measured = self._from_passes(modelled)
+        if isinstance(modelled, Reason):
+            return measured
+        # Passes that leave room for the same confidence or margin need no allowance for a model.
+        is_shown = not self.why_unsafe(measured, measured.safe_load)
+        if is_shown and measured.safe_load > modelled.safe_load:
+            likely = Range(*(end and max(end, measured.safe_load) for end in modelled.likely))
+            caveats = list(dict.fromkeys(self._caveats(measured.safe)))
+            return replace(modelled, safe=measured.safe, likely=likely, caveats=caveats)
+        return modelled
+
+    def latencies_at(self, load: float) -> dict[str, Range]:
+        """Return a replica's median TTFT and ITL, and its TTFT at the SLO's percentile, by name.
+
+        They come from the model. Without one they are interpolated between two passing loads.
+        """
+        if isinstance(self._modelled, Reason) or isinstance(server := self._server, Reason):
+            return {name: self.rounds.at(load, name) for name in _PREDICTED}
+        factors = (1, 1 / server.allowance, server.allowance)
+        ends = [
+            _summary(self._predict(server, load, factor), self._goal)
+            for factor in factors[: 3 if len(server.slowdowns) > 1 else 1]
+        ]
+        return {name: Range(*(end[name] for end in ends)) for name in _PREDICTED}
+
+    def was_measured_at(self, load: float) -> bool:
+        """Tell whether every round of cotenant's own met the SLO with this very work and load."""
+        is_own = self.is_as_measured and self._arm.example.origin == "measured"
+        return is_own and all(
+            any(p.holds and math.isclose(p.load, load, rel_tol=_SAME_LOAD) for p in c.load_points)
+            for c in self.rounds.curves
+        )
+
+    def why_unsafe(self, capacity: ReplicaCapacity, load: float) -> Reason | None:
+        """Say why the runs do not show that a new deployment meets the SLO at `load`, or None."""
+        curves, percentile, safe = self.rounds.curves, self._goal.slo_percentile, capacity.safe
+        if safe.is_near_limit:
+            wanted = f"a margin of {safe.margin_pct:g}% over one round" if safe.margin_pct else ""
+            wanted = wanted or f"{safe.confidence_pct:g}% confidence from {len(curves)} rounds"
+            return CapacityReason.NEAR_THE_LIMIT.of(wanted=wanted)
+        outweighed = max((each for curve in curves for each in curve.outweighed), default=0)
+        if self._misses_apply and outweighed and load <= outweighed * (1 + 1e-6):
+            return CapacityReason.MISSED_AT_LOWER_LOAD.of(load=self._in_words(outweighed))
+        if capacity.error_pct is None:
+            requests = sum(
+                max(p.values["requests"] or math.inf for p in curve.load_points if p.holds)
+                for curve in curves
+            )
+            if requests < (needed := requests_needed(percentile)):
+                counts = {"requests": requests, "rank": percentile, "needed": needed}
+                return CapacityReason.FEW_REQUESTS.of(**counts)
+        # To ignore a failed run's miss would keep only the lucky rounds.
+        for run in self._set_aside:
+            curve = self._curve_of(run)
+            if curve.load_points and self._miss_of(curve) <= load * (1 + 1e-6):
+                missed_at = self._measured.load_in_words(curve.miss)
+                return CapacityReason.FAILED_RUN_MISSED.of(load=missed_at, run=why_set_aside(run))
+        return None
+
+    def _lowest_load_failed(self) -> Reason:
+        failed, rounds = self.rounds.failed, len(self.rounds.curves)
+        point = failed[0].load_points[0]
+        load = self._measured.load_in_words(point.load)
+        in_rounds = f" (in {len(failed)} of {rounds} rounds)" if rounds > 1 else ""
+        if point.judged.met:
+            why = CapacityReason.POINT_TOO_SHORT.of()
+            return CapacityReason.LOWEST_LOAD_TOO_SHORT.of(load=load, why=why, in_rounds=in_rounds)
+        why = point.judged.reason
+        return CapacityReason.LOWEST_LOAD_FAILED.of(load=load, why=why, in_rounds=in_rounds)
+
+    def _from_passes(self, modelled: ReplicaCapacity | Reason) -> ReplicaCapacity:
+        """Return the capacity that the measured passes show. Every round must have one."""
+        rounds = self.rounds
+        safe = safe_load(rounds, self._arm.example.origin == "measured")
+        caveats = list(dict.fromkeys(self._caveats(safe)))
+        ends = [curve.load_points[-1].load for curve in rounds.curves if curve.has_limit]
+        # No concurrency lies between two that are one request apart.
+        if ends and max(ends) > rounds.proven + rounds.is_closed:
+            caveats.append(
+                f"its limit lies somewhere between {self._in_words(rounds.proven)} and "
+                f"{self._in_words(max(ends))}; the lower is used, so fewer devices may do"
+            )
+        if self._source.recordings and self._arm.example.origin == "measured":
+            caveats.append(f"only loads that were measured to pass are used, since {modelled}")
+        likely = rounds.capacity()
+        return ReplicaCapacity(safe, likely, rounds.has_limit, None, self._run_ids, caveats)
+
+    @cached_property
+    def _run_ids(self) -> list[str]:
+        return [str(run.run_id) for run in succeeded(self._arm).runs]
+
+    @cached_property
+    def _server(self) -> FittedServer | Reason:
+        """The latency model, or why none can answer for the work."""
+        if not can_be_modelled(self._measured, self._work):
+            return CapacityReason.OTHER_WORK.of()
+        if isinstance(server := fitted_server(self._arm, self._source), Reason):
+            return server
+        if (self._slots or 0) > (slots := server.limits.max_sequences) and not self._work.is_closed:
+            return CapacityReason.MORE_SLOTS.of(measured=slots, wanted=self._slots)
+        return refusal(server.fit, self._traffic(server)) or server
+
+    def _traffic(self, server: FittedServer) -> Traffic:
+        return Traffic.recorded(server.recordings, self._work.burstiness)
+
+    def _limits(self, server: FittedServer) -> ServerLimits:
+        slots = min(self._slots or math.inf, server.limits.max_sequences)
+        return server.limits._replace(max_sequences=int(slots))
+
+    def _highest_load(self, server: FittedServer, goal: Goal, factor: float) -> float:
+        """Return the highest load of a deployment that is `factor` times slower than is likely."""
+        slowdown = self._slowdown * server.likely_slowdown * factor
+        return highest_load(server.fit, self._traffic(server), goal, self._limits(server), slowdown)
+
+    def _predict(self, server: FittedServer, load: float, factor: float) -> Latencies:
+        slowdown = self._slowdown * server.likely_slowdown * factor
+        return predict(server.fit, self._traffic(server), load, self._limits(server), slowdown)
+
+    @cached_property
+    def _modelled(self) -> ReplicaCapacity | Reason:
+        """The capacity that the latency model gives, within the measured misses."""
+        misses = [self._miss_of(curve) for curve in self.rounds.curves]
+        if not min(misses):
+            return self._lowest_load_failed()
+        if isinstance(server := self._server, Reason):
+            return server
+        if not (safe := self._highest_load(server, self._goal, server.allowance)):
+            return self._too_slow(server)
+        safe = min(safe, self._ceiling(server))
+        if not 0 < safe < min(misses):
+            return CapacityReason.MODEL_OVERRULED.of(load=self._in_words(min(misses)))
+        likely = self._highest_load(server, self._goal, 1)
+        has_limit = min(misses) < math.inf or self._is_limited(server, likely)
+        # A closed loop's capacity is a whole request below its miss.
+        likely = geometric_mean(min(likely, miss - self._work.is_closed) for miss in misses)
+        likely = max(safe, math.floor(likely + 1e-9) if self._work.is_closed else likely)
+        if len(server.slowdowns) > 1:
+            most = min(self._highest_load(server, self._goal, 1 / server.allowance), max(misses))
+            load = SafeLoad(safe, confidence_pct=CONFIDENCE_PCT)
+            capacity = Range(likely, safe, max(likely, most) if has_limit else None)
+        else:
+            load, capacity = SafeLoad(safe, margin_pct=MARGIN_PCT), Range(likely)
+        caveats = list(dict.fromkeys([*self._model_caveats(server), *self._caveats(load)]))
+        return ReplicaCapacity(load, capacity, has_limit, server.error_pct, self._run_ids, caveats)
+
+    @cached_property
+    def _misses_apply(self) -> bool:
+        """Whether the work is at least as hard as what was measured, in the same unit of load.
+
+        Shorter requests count as just as hard, since they are sized as the measured ones.
+        """
+        measured, work = self._measured, self._work
+        # A burstiness of 0 stands for even arrivals, or for bursts of an unknown shape.
+        is_as_bursty = (work.burstiness or 0) <= (measured.burstiness or math.inf)
+        return self._slowdown >= 1 and measured.is_closed == work.is_closed and is_as_bursty
+
+    def _miss_of(self, curve: LatencyCurve) -> float:
+        """Return the lowest load of the work that a round shows to miss the SLO, or infinity.
+
+        It is 0 if requests missed with no other in flight, since no lighter load can help those.
+        """
+        if self._measured.is_closed and curve.miss == 1 and self._slowdown >= 1:
+            return 0
+        return curve.miss if self._misses_apply else math.inf
+
+    def _ceiling(self, server: FittedServer) -> float:
+        """Return the highest load for which the model may speak.
+
+        It cannot see what caused a miss whose point it was not fitted to, as when requests failed,
+        so it must stay at the pass below that. Nor does it know neighbours that are busier than any
+        measured. A closed loop needs no such bound on a rate, since its neighbours never rest.
+        """
+        ceiling = math.inf
+        for run, curve in self._judged:
+            fitted = {tenant_load(run, p) for p in run.points if p.point_id in server.point_ids}
+            unfitted = {tenant_load(run, p) for p in run.points} - fitted
+            if self._miss_of(curve) in unfitted:
+                ceiling = min(ceiling, curve.highest_pass)
+            if fitted and self._arm.tenants != 1 and not self._measured.is_closed:
+                ceiling = min(ceiling, max(fitted))
+        return ceiling
+
+    def _is_limited(self, server: FittedServer, load: float) -> bool:
+        """Tell whether the SLO or saturation ends the model's loads, and not the measurements."""
+        seen = server.fit.seen
+        is_full = seen and seen.concurrency >= self._limits(server).max_sequences
+        if seen and is_full and seen.utilisation >= _NEARLY_SATURATED and not self._work.is_closed:
+            return True
+        return load < min(self._highest_load(server, Goal(), 1), self._ceiling(server))
+
+    def _too_slow(self, server: FittedServer) -> Reason:
+        """Say which limit the model misses by most at the lightest load, and by how much."""
+        is_near = bool(self._highest_load(server, self._goal, 1))
+        factor = server.allowance if is_near else 1
+        lightest = _LIGHT_LOAD * self._highest_load(server, Goal(), factor)
+        latencies = self._predict(server, 1 if self._work.is_closed else lightest, factor)
+        limits = self._goal.limits_ms
+        tails = {name: _known_tail(latencies, name, self._goal) or 0 for name in limits}
+        worst = max(limits, key=lambda name: tails[name] / limits[name])
+        return CapacityReason.TOO_SLOW.of(
+            latency=LATENCY_LABELS[worst],
+            rank=self._goal.slo_percentile,
+            predicted_ms=tails[worst],
+            when=f" if a deployment takes {100 * (factor - 1):.0f}% longer" * is_near,
+            limit_ms=limits[worst],
+        )
+
+    def _model_caveats(self, server: FittedServer) -> Iterator[str]:
+        """Yield a caveat for each way in which the model goes beyond the traffic measured."""
+        measured, work = self._measured, self._work
+        if measured.is_closed and not work.is_closed:
+            yield (
+                "it was measured only in a closed loop, so its queueing at a rate is predicted, "
+                f"for servers that work on {self._limits(server).max_sequences} requests at once"
+            )
+        elif measured.burstiness != work.burstiness:
+            yield f"its latency at a burstiness of {work.burstiness:g} is predicted, not measured"
+        if not covers(measured, work._replace(burstiness=measured.burstiness)):
+            yield "your requests are shorter than those measured, and are sized as those"
+        rank = self._goal.slo_percentile
+        if server.requests < (needed := requests_needed(rank)):
+            yield (
+                f"its latency model rests on {server.requests} requests, and a p{rank:g} needs "
+                f"{needed} to show rare slow ones"
+            )
+
+    def _caveats(self, safe: SafeLoad) -> Iterator[str]:
+        curves = self.rounds.curves
+        if safe.margin_pct and not safe.is_near_limit:
+            lack = "one round cannot" if len(curves) == 1 else "its usable points cannot"
+            yield (
+                f"{lack} show how deployments differ, so the count has a margin: it allows for "
+                f"servers that take {safe.margin_pct:g}% longer than those measured"
+            )
+        elif not (safe.margin_pct or safe.confidence_pct):
+            yield "the imported figures are taken as they stand, with no margin"
+        elif safe.confidence_pct and len(curves) == 2:
+            yield "two rounds say little of how deployments differ, so more may lower the count"
+        if self._goal.slo_percentile == 100:
+            yield "no run can show that every later request will be within the limits"
+        if lost := self._arm.deployments - len(curves):
+            why = next(iter(self._unknowns), "they stored no point")
+            yield f"{lost} of its {self._arm.deployments} rounds prove nothing ({why})"
+        for curve in curves if self.is_as_measured else ():
+            yield from self._caveats_of_round(curve)
+
+    def _caveats_of_round(self, curve: LatencyCurve) -> Iterator[str]:
+        if curve.outweighed:
+            yield (
+                f"it missed the SLO at {self._in_words(max(curve.outweighed))} for each tenant, "
+                "but met it at more loads above that"
+            )
+        if curve.uncounted:
+            yield (
+                f"its pass at {self._in_words(max(curve.uncounted))} for each tenant is not "
+                "counted, since it missed at a lower load"
+            )
+        if curve.has_limit and curve.load_points[-1].judged.met:
+            yield f"longer points may show more capacity: {CapacityReason.POINT_TOO_SHORT.of()}"
+        held = [point.judged.caveat for point in curve.load_points if point.holds]
+        # Whether the requests were too few is decided over all rounds.
+        if held and held[-1] and held[-1].code is not PassCaveat.SLO_FROM_FEW_REQUESTS:
+            yield str(held[-1])
+
+
+def _known_tail(latencies: Latencies, name: str, goal: Goal) -> float | None:
+    """Return one latency at the goal's percentile, or None if it is unknown or has no bound."""
+    values = getattr(latencies, f"{name}_ms")
+    known = values[~np.isnan(values)]
+    return value if len(known) and math.isfinite(value := tail(known, goal)) else None
+
+
+def _summary(latencies: Latencies, goal: Goal) -> dict[str, float | None]:
+    median = Goal(slo_percentile=50)
+    return {
+        "ttft_p50_ms": _known_tail(latencies, "ttft", median),
+        "ttft_tail_ms": _known_tail(latencies, "ttft", goal),
+        "itl_p50_ms": _known_tail(latencies, "itl", median),
+    }
