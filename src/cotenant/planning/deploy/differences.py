@@ -93,7 +93,7 @@ def _of_mix(planned: PlannedMix, fingerprints: Fingerprints) -> Iterator[tuple[s
         yield (
             "batch_size",
             (
-                "the table's batch sizes and numbers of MPS processes are in no file, since they are "
+                "the table's batch sizes and numbers of MPS processes are not deployed, since they are "
                 "settings of the server that the table was measured with."
             ),
         )

@@ -132,6 +132,8 @@ def _plan_mix(catalogue: Catalogue, demands: Sequence[Demand], mix: Mix) -> Plan
         models = (demands[each.replica.service].model for each in mix.instances)
         pairs = zip(models, params["services"], strict=True)
         params["services"] = [{"model": model} | service for model, service in pairs]
+        if batches := [each.replica.batch for each in mix.instances if each.replica.batch]:
+            params.setdefault("concurrency", [max(batches)])
     try:
         site = site_for_card(mix.card.device)
         params["site"] = site.name

@@ -98,7 +98,7 @@ def build_objects(nodes: Sequence[Node]) -> Objects:
 
 def _shared_objects(card: Card, plan: RunPlan, secret: SecretKeys) -> Iterator[Manifest]:
     for each in plan.tenants[0].objects:
-        labelled = merge({"metadata": {"name": card.name, "labels": PART_OF}}, each)
+        labelled = merge(_object(each["apiVersion"], each["kind"], card.name, {}), each)
         yield without_private_values(for_card(card, plan, labelled))
     if plan.mode.mps_daemon:
         template = as_template(card, plan, daemon_pod(card, plan, NO_ATTEMPT))

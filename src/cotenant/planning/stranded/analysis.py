@@ -6,7 +6,7 @@ The analysis counts what pods request, not what they use.
 """
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple, Self
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from cotenant.common.errors import InputError
 from cotenant.common.tables.table import InputFile
-from cotenant.planning.stranded.cluster_state import Host, Snapshot
+from cotenant.planning.stranded.cluster_state import Host, Snapshot, largest_first
 from cotenant.planning.stranded.devices import Device, GpuRequest, book_requests, describe_note
 from cotenant.planning.stranded.files import names_of, read_objects
 from cotenant.planning.stranded.objects import Node, PodSpec, Requirement, Taint, Term, Toleration
@@ -311,6 +311,40 @@ def _against_device(device: Device, request: GpuRequest) -> int:
     return USABLE if device.has_room(request) else _SLIVERS
 
 
+def _place_planned_pods(snapshot: Snapshot) -> None:
+    """Put the pods of Deployments that are not yet applied where they fit, the largest first.
+
+    Equal pods take the nodes that suit them in turn. A pod that fits nowhere stays pending.
+    """
+    waiting = (x for x in snapshot.tenants if x.pod.is_planned and not (x.node or x.problem))
+    planned = [tenant for tenant in waiting if tenant.gpu_requests or tenant.attached]
+    candidates: dict[Shape, deque[Host]] = {}
+    by_name = {host.name: host for host in snapshot.hosts}
+    claimed: dict[str, Host] = {}
+    for tenant in sorted(planned, key=largest_first):
+        shape, requests = Shape.of(tenant), list(tenant.requests_to_book)
+        holders = [claimed[name] for name in tenant.claims if name in claimed]
+        if tenant.claimed_node:
+            holders = [by_name[tenant.claimed_node]] if tenant.claimed_node in by_name else []
+        else:
+            requests += [x for name, of in tenant.claims.items() if name not in claimed for x in of]
+        is_tied = holders or tenant.claimed_node
+        hosts = None if is_tied else candidates.get(shape)
+        if hosts is None:
+            among = holders[:1] if is_tied else snapshot.hosts
+            hosts = deque(host for host in among if _against_rules(host, shape.rules) == USABLE)
+            candidates |= {} if is_tied else {shape: hosts}
+        while hosts and not hosts[0].admit(tenant, requests):
+            hosts.popleft()
+        if hosts:
+            claimed |= dict.fromkeys(tenant.claims, hosts[0])
+            hosts.rotate(-1)
+            text = "the pods of Deployments that are not yet applied lie where they first fit"
+            snapshot.notes.add("assumed", text, tenant.name)
+    for name in {tenant.node for tenant in planned if tenant.node and tenant.attached}:
+        by_name[name].mark_attached_devices(snapshot.notes)
+
+
 def _pending_rows(
     tenants: Sequence[Tenant], hosts: Sequence[Host], fit: _FitChecker
 ) -> Iterator[Row]:
@@ -416,6 +450,7 @@ def stranded(files: Sequence[InputFile]) -> Stranded:
     source = names_of(files)
     snapshot = Snapshot.of(read_objects(files), source)
     require_gpus(snapshot, source)
+    _place_planned_pods(snapshot)
     hosts, mix = snapshot.hosts, Counter(map(Shape.of, snapshot.mix))
     fit = _FitChecker(hosts)
     table = _amounts(fit, mix)

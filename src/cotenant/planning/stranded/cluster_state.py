@@ -139,6 +139,22 @@ class Host:
     def _models(self) -> list[str]:
         return list(dict.fromkeys(model_name(device.product) for device in self.devices))
 
+    def admit(self, tenant: Tenant, gpu_requests: Sequence[GpuRequest]) -> bool:
+        """Put a pod on this node with these GPU requests, and tell whether there was room."""
+        # A node that gives no number of pods, such as one written by hand, has no limit on them.
+        unlimited = {"pods"} - self.node.status.allocatable.keys()
+        if any(self.free[name] < n for name, n in tenant.requests.items() if name not in unlimited):
+            return False
+        idle = self.idle_devices
+        if (after := book_requests(idle, gpu_requests)) is None:
+            return False
+        booked, was_idle = iter(after), set(idle)
+        self.devices = [next(booked) if each in was_idle else each for each in self.devices]
+        self.free.subtract(tenant.requests)
+        self.tenants.append(tenant)
+        tenant.pod.spec.node_name = self.name
+        return True
+
     def _check_offer(self, reader: NodeReader, dra: Dra, notes: Notes) -> None:
         """Note the node's GPU resources that the analysis does not understand.
 
@@ -171,11 +187,11 @@ class Host:
                     unrecorded.append(tenant)
             except NotUnderstoodError as error:
                 self._mark_usage_unknown(notes, str(error), tenant.name)
-        for tenant in sorted(unrecorded, key=_largest_first):
+        for tenant in sorted(unrecorded, key=largest_first):
             self._book_by_fit(tenant, notes)
         if any(device.is_overbooked for device in self.devices):
             self._mark_usage_unknown(notes, "more is booked on a GPU than it has", self.name)
-        self._mark_attached_devices(notes)
+        self.mark_attached_devices(notes)
 
     def _book_as_recorded(self, tenant: Tenant) -> bool:
         """Count a pod against the GPUs named in its annotations or labels, and tell if any are."""
@@ -234,7 +250,7 @@ class Host:
             text = "a share lies on the fullest GPU with room for it, as its pod records none"
             notes.add("assumed", text, tenant.name)
 
-    def _mark_attached_devices(self, notes: Notes) -> None:
+    def mark_attached_devices(self, notes: Notes) -> None:
         """Mark the GPUs that pods take through NVIDIA_VISIBLE_DEVICES as being of unknown use."""
         attaching = [tenant for tenant in self.tenants if tenant.attached]
         if not attaching or not (self.gpus or self.devices):
@@ -254,8 +270,9 @@ class Host:
         self.is_usage_unknown = True
 
 
-def _largest_first(tenant: Tenant) -> tuple[bool, float, float]:
-    request = tenant.requests_to_book[0]
+def largest_first(tenant: Tenant) -> tuple[bool, float, float]:
+    """Return a sort key that puts whole devices before shares, and large shares before small."""
+    request = next(iter(tenant.requests_to_book), GpuRequest(GPU))
     return bool(request.memory), -request.memory, -request.fraction
 
 
@@ -331,7 +348,7 @@ def _tenants(pods: Sequence[Pod], dra: Dra, notes: Notes, source: str) -> Iterat
 
 
 def _warn_of_one_namespace(pods: Sequence[Pod], notes: Notes) -> None:
-    namespaces = {pod.metadata.namespace for pod in pods}
+    namespaces = {pod.metadata.namespace for pod in pods if not pod.is_planned}
     if len(namespaces) == 1:
         text = (
             "all pods are of one namespace. If they were listed without -A, "

@@ -100,11 +100,14 @@ class GpuRequest(NamedTuple):
     gpu_filter: GpuFilter = GpuFilter()
     # NVIDIA's GPU Fractioning never mixes different compute modes on one GPU.
     compute_mode: str = ""
+    # Beside `memory`, the fraction of a device that it takes if that is more.
+    least_fraction: float = 0
 
     def __str__(self) -> str:
         unit = "units" if self.mechanism == GPUSHARE else "MiB"
         parts = [f"{self.memory:g} {unit}"] if self.memory else []
         parts += [f"{self.fraction:g} GPU"] if self.fraction < 1 and not self.memory else []
+        parts += [f"at least {self.least_fraction:g} GPU"] if self.least_fraction else []
         parts += [f"{self.cores_pct:g}% of cores"] if self.cores_pct else []
         return f"{self.devices} x {self.mechanism}" + (f" ({', '.join(parts)})" if parts else "")
 
@@ -174,7 +177,7 @@ class Device:
         memory = (
             request.memory / self.memory if request.memory and self.memory else request.fraction
         )
-        return memory, request.cores_pct / self.cores_pct
+        return max(memory, request.least_fraction), request.cores_pct / self.cores_pct
 
     def with_tenant(self, request: GpuRequest) -> Self:
         """Return a copy of the device with one more tenant, and that request's share taken."""

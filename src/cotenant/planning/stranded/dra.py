@@ -135,8 +135,10 @@ class Dra:
             entry.resource_claim_name or generated.get(entry.name)
             for entry in pod.spec.resource_claims
         ]
+        # The objects of a file that has not been applied may have no namespace.
+        prefix = pod.metadata.full_name.removesuffix(pod.metadata.name)
         try:
-            return [self._claims[f"{pod.metadata.namespace}/{name}"] for name in names]
+            return [self._claims[f"{prefix}{name}"] for name in names]
         except KeyError:
             raise NotUnderstoodError(f"a ResourceClaim that is not there; {HOW_TO_ADD}") from None
 

@@ -13,10 +13,11 @@ import msgspec
 from cotenant.common.errors import InputError
 from cotenant.common.input_files import decode_text, parse_yaml_stream, peek_text
 from cotenant.common.tables.table import InputFile
-from cotenant.planning.stranded.objects import KINDS, Object
+from cotenant.planning.stranded.objects import KINDS, Deployment, Object, Pod
 
 SAVE_COMMAND = "kubectl get nodes,pods -A -o json"
 MAX_YAML_BYTES = 16 * 2**20
+MAX_PLANNED_PODS = 10_000
 
 _JSON_START = re.compile(r'^[ \t]*(?=\{\s*["}]|\[\s*\{)', re.MULTILINE)
 _YAML_START = re.compile(r"^(apiVersion|kind|items):", re.MULTILINE)
@@ -28,9 +29,15 @@ _HEAD_BYTES = 2**16
 def read_objects(files: Sequence[InputFile]) -> list[Object]:
     """Return each object in the files once, sorted by kind and name."""
     found: dict[tuple[str, str], Object] = {}
+    planned = 0
     for file in dict.fromkeys(files):
         for document in _documents(file, SAVE_COMMAND):
             for each in objects_in(document, file.name):
+                planned += isinstance(each, Pod) and each.is_planned
+                if planned > MAX_PLANNED_PODS:
+                    raise InputError(
+                        f"{file.name}: its Deployments are past the limit of {MAX_PLANNED_PODS} pods"
+                    )
                 kind, name = key = type(each).__name__, each.metadata.full_name
                 if found.setdefault(key, each) != each:
                     raise InputError(
@@ -83,16 +90,24 @@ def names_of(files: Sequence[InputFile]) -> str:
 def objects_in(document: Any, source: str) -> Iterator[Object]:
     """Yield the nodes, pods and DRA objects in a parsed document, skipping other kinds.
 
-    The document is a Kubernetes List, a plain array or a single object.
+    The document is a Kubernetes List, a plain array or a single object. A Deployment that has not
+    been applied yields the pods that it would create.
     """
     for number, kind, item in _numbered_items(document, source, SAVE_COMMAND):
-        if kind in KINDS:
-            try:
+        try:
+            if kind in KINDS:
                 yield msgspec.convert(item, KINDS[kind])
-            except (msgspec.ValidationError, UnicodeError) as error:
-                raise InputError(
-                    f"{source}, item {number} ({_label(kind, item)}): {error}"
-                ) from None
+            elif kind == "Deployment" and not _is_applied(item):
+                pods = msgspec.convert(item, Deployment).pods()
+                yield from (msgspec.convert(pod, Pod) for pod in pods)
+        except (msgspec.ValidationError, UnicodeError) as error:
+            raise InputError(f"{source}, item {number} ({_label(kind, item)}): {error}") from None
+
+
+def _is_applied(item: dict[str, Any]) -> bool:
+    """Tell whether an object comes from a cluster, where its pods are listed by themselves."""
+    metadata = item.get("metadata")
+    return bool(item.get("status") or (isinstance(metadata, dict) and metadata.get("uid")))
 
 
 def _numbered_items(

@@ -5,6 +5,7 @@ after the parts of the Kubernetes API that they mirror.
 """
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct, field
@@ -235,6 +236,36 @@ class Pod(_Part, tag_field="kind", tag="Pod"):
             for key, value in self.metadata.labels.items()
             if key.partition("/")[0] == GPU_GROUP_LABEL
         }
+
+    @property
+    def is_planned(self) -> bool:
+        """Whether it stands for a replica of a Deployment that has not been applied."""
+        return any(owner.kind == "Deployment" for owner in self.metadata.owner_references)
+
+
+class PodTemplate(_Part):
+    spec: dict[str, Any]
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+class DeploymentSpec(_Part):
+    template: PodTemplate
+    replicas: int = 1
+
+
+class Deployment(_Part):
+    """A Deployment as a file has it, which stands for the pods that applying it would create."""
+
+    metadata: Metadata
+    spec: DeploymentSpec
+
+    def pods(self) -> Iterator[dict[str, Any]]:
+        """Yield each pod. Its owner is the Deployment itself, where a real pod's is a ReplicaSet."""
+        template, owners = self.spec.template, [{"kind": "Deployment"}]
+        shared = template.metadata | {"namespace": self.metadata.namespace, "ownerReferences": owners}
+        for number in range(1, self.spec.replicas + 1):
+            metadata = shared | {"name": f"{self.metadata.name}#{number}"}
+            yield {"metadata": metadata, "spec": template.spec}
 
 
 class Attribute(_Part):

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -211,10 +211,25 @@ def _vgpu_requests(pod: Pod, scheduler: VgpuScheduler) -> list[GpuRequest]:
             for request in requests
             if not request.keys().isdisjoint(scheduler.resources)
         ]:
-            return (
-                gpu_requests if containers is not pod.spec.init_containers else [max(gpu_requests)]
-            )
+            is_lasting = containers is not pod.spec.init_containers
+            return gpu_requests if is_lasting else [_peak_of(gpu_requests)]
     return []
+
+
+def _peak_of(requests: Sequence[GpuRequest]) -> GpuRequest:
+    """Return the most that containers take which run one after another.
+
+    Whether MiB are more than a percentage depends on the GPU, so the result keeps both.
+    """
+    memory = max(request.memory for request in requests)
+    fraction = max((request.fraction for request in requests if not request.memory), default=0)
+    return requests[0]._replace(
+        devices=max(request.devices for request in requests),
+        fraction=1 if memory else fraction,
+        memory=memory,
+        least_fraction=fraction if memory else 0,
+        cores_pct=max(request.cores_pct for request in requests),
+    )
 
 
 def _gpu_filter(annotations: Mapping[str, str]) -> GpuFilter:
