@@ -212,6 +212,11 @@ def _require_agreement_with_services(params: RunParams, given: Mapping[str, Any]
             raise InputError(f"search: it raises request rates, and {closed[0]} has no `rate`")
 
 
+def default_suite(catalogue: Catalogue, kind: DeviceKind) -> Suite:
+    """Return the suite of a run on this kind of device that names none."""
+    return catalogue.get(Suite, _SUITES[kind])
+
+
 def default_params(catalogue: Catalogue, mode: Mode | None = None) -> RunParams:
     """Return the params of a run that is given none."""
     site = usual_sites(catalogue, mode.device_kind if mode else None)[0]

@@ -85,6 +85,16 @@ class Grant(Model):
         share_mib = self.memory_limit_mib or self.memory_mib or 0
         return share_mib + PROBE_STEP_MIB if share_mib < device.memory_mib else 0
 
+    def usable_memory_mib(self, portion: Portion) -> int:
+        """Return the memory that the tenant may count on, whether or not a limit enforces it."""
+        return self.memory_mib or self.memory_limit_mib or portion.memory_mib
+
+    def compute_fraction(self, device: Device) -> float:
+        """Return the part of the device's compute that the tenant can use if it has no rival."""
+        if device.sms is None:
+            return self.usable_cores / len(device.cores)
+        return min((self.compute_limit_pct or 100) / 100, (self.sms or device.sms) / device.sms)
+
     @property
     def usable_cores(self) -> float:
         """How many cores' worth of CPU time the tenant can use."""

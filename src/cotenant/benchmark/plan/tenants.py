@@ -129,15 +129,18 @@ def _require_one_mps_user(plan: RunPlan, tenants: Sequence[Tenant]) -> None:
         )
 
 
-def _granted_mib(plan: RunPlan) -> list[int]:
-    """Return the memory that the mode gives each tenant of a device, for the plan's shares."""
-    device, source, sizes = plan.site.device, f"mode {plan.mode.name}", []
+def grants_of(plan: RunPlan) -> Iterator[tuple[Portion, Grant]]:
+    """Yield what the mode gives each tenant of a device, or refuse the plan's shares."""
+    device, source = plan.site.device, f"mode {plan.mode.name}"
     for portion in (portions := divide(device, plan.params)):
         names = _template_names(plan, portion, portions)
         require(plan.mode.requires, names, source)
-        grant = Grant.of_mode(fill(plan.mode.grant, names, source), device, portion, source)
-        sizes.append(grant.memory_mib or grant.memory_limit_mib or portion.memory_mib)
-    return sizes
+        yield portion, Grant.of_mode(fill(plan.mode.grant, names, source), device, portion, source)
+
+
+def _granted_mib(plan: RunPlan) -> list[int]:
+    """Return the memory that the mode gives each tenant of a device, for the plan's shares."""
+    return [grant.usable_memory_mib(portion) for portion, grant in grants_of(plan)]
 
 
 def _flag_reader(plan: RunPlan) -> FlagReader:

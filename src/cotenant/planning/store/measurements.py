@@ -16,15 +16,17 @@ from cotenant.planning.sizing.configurations import (
     run_words,
     why_not_for_planning,
 )
+from cotenant.planning.store.recordings import StoredRecordings
 from cotenant.study.store.facts import credit_of, read_study
 from cotenant.study.verdict.facts import StudyFacts
 from cotenant.study.verdict.judgement import Judgement
-from cotenant.warehouse.reading import Reader, rows_of, subject_in
+from cotenant.warehouse.reading import Reader, Row, rows_of, subject_in
 
 _MOST_TRIED = 5
+_DEPLOYED = f"origin = 'measured' AND mode <> '{EXTERNAL_MODE}'"
 # The runs that `why_not_for_planning` allows. Others must not take their place among the latest.
 _FOR_PLANNING = f"""
-    origin = 'measured' AND mode <> '{EXTERNAL_MODE}'
+    {_DEPLOYED}
     AND settings ->> 'arrival' IS DISTINCT FROM 'services'
     AND jsonb_typeof(settings -> 'dataset') IS DISTINCT FROM 'object'
     AND NOT EXISTS (
@@ -57,7 +59,7 @@ _MEMORY = """
 """
 _LATEST_PER_MODEL = 10
 _LATEST_STUDIES = f"""
-    SELECT id FROM (
+    SELECT id, max(at) AS at FROM (
         SELECT coalesce(study_id, run_id) AS id, max(started_at) AS at,
                row_number() OVER (
                    PARTITION BY model, settings ->> 'arrival', bool_or(status = 'succeeded')
@@ -66,7 +68,28 @@ _LATEST_STUDIES = f"""
         WHERE {_FOR_PLANNING} AND stored_points > 0 AND (%s::text IS NULL OR site = %s)
           AND (%s OR replace(lower(model), '-', '_') = ANY (%s))
         GROUP BY 1, model, settings ->> 'arrival') found
-    WHERE age <= %s GROUP BY id ORDER BY max(at) DESC
+    WHERE age <= %s GROUP BY id
+"""
+# Each profile and each mix is a configuration of its own, so no count of studies would hold all
+# that a plan needs. Only a newer run with the same settings and outcome replaces one.
+_LATEST_OF_SERVICES = f"""
+    SELECT DISTINCT ON (mode, settings - 'seed', status)
+           coalesce(study_id, run_id) AS id, started_at AS at
+    FROM results.runs
+    WHERE {_DEPLOYED} AND NOT ({_FOR_PLANNING}) AND stored_points > 0
+      AND (%s::text IS NULL OR site = %s)
+      AND (%s OR string_to_array(replace(lower(model), '-', '_'), ',') && %s::text[])
+    ORDER BY mode, settings - 'seed', status, started_at DESC
+"""
+_LATEST_WITH_FAULTS = f"""
+    SELECT id, at FROM (
+        SELECT coalesce(study_id, run_id) AS id, max(started_at) AS at,
+               row_number() OVER (PARTITION BY site, mode ORDER BY max(started_at) DESC) AS age
+        FROM results.runs
+        WHERE {_DEPLOYED} AND (%s::text IS NULL OR site = %s)
+          AND run_id IN (SELECT run_id FROM results.faults)
+        GROUP BY 1, site, mode) found
+    WHERE age <= %s
 """
 
 
@@ -127,19 +150,37 @@ def _gap_run(catalogue: Catalogue, modes: Sequence[Mode]) -> str:
     )
 
 
-def latest_measured(connection: Reader, models: Collection[str], site: str | None) -> list[UUID]:
-    """Return the ids of the latest studies and lone runs that measured these models.
+def latest_measured(
+    connection: Reader, models: Collection[str], site: str | None, with_faults: bool = False
+) -> list[UUID]:
+    """Return the ids of the studies and lone runs that measured these models, the newest first.
 
-    An empty name means any model. If none of the models was measured, those of all models are
-    returned.
+    They are the latest ten with equal chat tenants, and those with the latest run of each other
+    configuration, such as a profile or a mix. An empty name means any model. If none of the models
+    was measured, the latest of all models are returned. `with_faults` adds the latest fault trials
+    of each mode, whatever their model.
     """
     names = [canonical(model) for model in models]
-    for takes_any in ("" in names, True):
-        if rows := rows_of(
-            connection, _LATEST_STUDIES, site, site, takes_any, names, _LATEST_PER_MODEL
-        ):
-            return [row["id"] for row in rows]
-    return []
+
+    def measured(takes_any: bool) -> tuple[list[Row], list[Row]]:
+        chosen = site, site, takes_any, names
+        return (
+            rows_of(connection, _LATEST_STUDIES, *chosen, _LATEST_PER_MODEL),
+            rows_of(connection, _LATEST_OF_SERVICES, *chosen),
+        )
+
+    of_equals, of_services = measured("" in names)
+    if not of_equals and not of_services:
+        of_equals, of_services = measured(True)
+        of_services = _newest_first(of_services)[:_LATEST_PER_MODEL]
+    rows = of_equals + of_services
+    if with_faults:
+        rows += rows_of(connection, _LATEST_WITH_FAULTS, site, site, _LATEST_PER_MODEL)
+    return list(dict.fromkeys(row["id"] for row in _newest_first(rows)))
+
+
+def _newest_first(rows: Sequence[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: row["at"], reverse=True)
 
 
 def read_sources(
@@ -147,15 +188,17 @@ def read_sources(
 ) -> list[MeasurementSource]:
     """Read studies and lone runs for sizing, keeping only the runs of `site` if it is given.
 
-    It raises InputError for one that has points, but none on which a plan may rest.
+    It raises InputError for one whose points all come from servers that already ran.
     """
-    sources = []
+    sources, recordings = [], StoredRecordings(connection)
     for subject_id in ids:
         study = read_study(connection, subject_id)
-        reasons = [why_not_for_planning(run) for run in study.runs if run.points]
-        if reasons and all(reasons):
-            raise InputError(f"no plan can rest on {subject_id.hex[:8]}: {reasons[0]}")
+        loaded = [run for run in study.runs if run.points]
+        if loaded and all(run.is_external for run in loaded):
+            why = why_not_for_planning(loaded[0])
+            raise InputError(f"no plan can rest on {subject_id.hex[:8]}: {why}")
         runs = [run for run in study.runs if site in (None, run.settings.get("site"))]
+        judgement = Judgement(StudyFacts(study.settings, runs))
         credit = credit_of(connection, subject_id)
-        sources.append(MeasurementSource(Judgement(StudyFacts(study.settings, runs)), credit))
+        sources.append(MeasurementSource(judgement, credit, recordings=recordings))
     return sources

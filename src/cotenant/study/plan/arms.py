@@ -352,7 +352,7 @@ def _canonical_value(catalogue: Catalogue, modes: Sequence[Mode], key: str, valu
     if key in _TEMPLATES:
         return catalogue.get(_TEMPLATES[key], value).name
     if key in RunParams.model_fields and not is_option:
-        plain = _model_of(key).parse({key: value}, "bad value").model_dump(mode="json")[key]
+        plain = checked_param(key, value)
         if key == "models":
             return [catalogue.model_name(name) for name in plain]
         return catalogue.trace_name(plain) if key == "trace" and plain else plain
@@ -363,6 +363,11 @@ def _canonical_value(catalogue: Catalogue, modes: Sequence[Mode], key: str, valu
         except InputError as error:
             refusals.append(error)
     raise refusals[0]
+
+
+def checked_param(key: str, value: object) -> Any:
+    """Return the value of one param of a run in its stored form, or raise `InputError`."""
+    return _model_of(key).parse({key: value}, "bad value").model_dump(mode="json")[key]
 
 
 @cache
