@@ -16,13 +16,18 @@ from cotenant.common.tables.table import InputFile
 from cotenant.exchange.importers.published import published_study, sizing_tables
 from cotenant.planning.report.sizing import print_fleet
 from cotenant.planning.sizing.configurations import MeasurementSource
-from cotenant.planning.sizing.demand import Demand, read_demands
-from cotenant.planning.sizing.fleet import Prices, size_fleet
+from cotenant.planning.sizing.demand import MAX_SPARES, Demand, read_demands
+from cotenant.planning.sizing.fleet import size_fleet, size_from_profiles
+from cotenant.planning.sizing.layout import Mix
+from cotenant.planning.sizing.prices import Prices
+from cotenant.planning.report.report import SimulationReport
+from cotenant.config.catalogue import Catalogue
+from cotenant.common.validation import match_name
 from cotenant.planning.sizing.summary_table import read_summary
 from cotenant.planning.store.measurements import latest_measured, read_sources
 from cotenant.planning.sweep import Simulation
 from cotenant.reporting.formats import Format, print_note
-from cotenant.warehouse.reading import connect
+from cotenant.warehouse.reading import connect, simulation_in
 
 _DEMAND, _SLO, _BASIS = "Demand", "SLO and price", "Measurements"
 
@@ -55,9 +60,17 @@ def size(
     output_tokens: Annotated[int | None, _option(_DEMAND, "By default as measured.")] = None,
     slo_ttft_ms: Annotated[float | None, _option(_SLO, "Limit on the time to first token.")] = None,
     slo_itl_ms: Annotated[float | None, _option(_SLO, "Limit on the inter-token latency.")] = None,
+    slo_latency_ms: Annotated[float | None, _option(_SLO, "Limit on a whole request.")] = None,
     slo_percentile: Annotated[
-        float | None, _option(_SLO, "The percent of requests within both. By default 99.")
+        float | None, _option(_SLO, "The percent of requests within the limits. By default 99.")
     ] = None,
+    isolation: Annotated[
+        str | None,
+        _option(_SLO, "What must not reach a service from its neighbours: crashes or slowdowns."),
+    ] = None,
+    spares: Annotated[
+        int, _option(_SLO, "Empty cards to keep against failures.", "--spares", "--spare")
+    ] = 0,
     price_per_hour: Annotated[
         list[str] | None,
         _option(_SLO, "Of one device; for several kinds, A100=2 H100=4.", metavar="[NAME=]PRICE"),
@@ -74,33 +87,67 @@ def size(
         str | None,
         _option(_BASIS, "In their place, a table of runs, or nvidia-rtx-pro-6000.", metavar="FILE"),
     ] = None,
+    profiles: Annotated[
+        Path | None,
+        _option(_BASIS, "In their place, a table of throughputs by MIG size.", metavar="FILE"),
+    ] = None,
+    plan: Annotated[
+        str | None,
+        _option(_BASIS, "Show a stored plan, such as one of size_fleet.", metavar="ID"),
+    ] = None,
+    deploy: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Write the recommended way as a Kustomize folder."),
+    ] = None,
+    way: Annotated[
+        str | None, typer.Option(metavar="NAME", help="With --deploy: write this way instead.")
+    ] = None,
     form: FormatOption = Format.TABLE,
     save: SaveOption = False,
     report: ReportOption = None,
 ) -> None:
-    """The devices, cost, energy and headroom that a demand needs under each mode."""
+    """The devices that services need under each mode, which share a card, and what to deploy."""
     check_report_path(report)
     if not 0 <= min_tau_minutes <= 1e7:
         raise InputError(f"--min-tau-minutes: expected 0 or more, got {min_tau_minutes:g}")
-    if table and (study or site):
-        raise InputError("--table stands in for the warehouse, so it takes no --study or --site")
+    if not 0 <= spares <= MAX_SPARES:
+        raise InputError(f"--spares: expected 0 to {MAX_SPARES}, got {spares}")
+    if way and not deploy:
+        raise InputError("--way chooses what --deploy writes, so it needs --deploy DIR")
+    if table and profiles:
+        raise InputError("--table and --profiles each stand in for the warehouse; give one")
+    if (table or profiles) and (study or site):
+        name = "--table" if table else "--profiles"
+        raise InputError(f"{name} stands in for the warehouse, so it takes no --study or --site")
     options = {"model": model, "count": count, "rate": rate, "concurrency": concurrency}
     options |= {"input_tokens": input_tokens, "output_tokens": output_tokens}
     options |= {"slo_ttft_ms": slo_ttft_ms, "slo_itl_ms": slo_itl_ms}
+    options |= {"slo_latency_ms": slo_latency_ms, "isolation": isolation}
     options |= {"slo_percentile": slo_percentile, "burstiness": burstiness}
     given = {name: value for name, value in options.items() if value is not None}
+    if plan:
+        if given or any((demand, price_per_hour, spares, study, site, table, profiles, save)):
+            raise InputError("--plan is shown as it was stored, so it takes no demand or basis")
+        _show_stored(plan, form, report, deploy, way)
+        return
     inputs = {"demand": [InputFile.read(demand)]} if demand else {}
     demands = _read_demands(inputs["demand"][0] if demand else None, given)
-    prices = Prices(price_per_hour or ())
-    if table := table or _published_table(study or (), demands):
-        file, sources = _table_sources(table, demands)
-        inputs["table"] = [file]
+    prices, catalogue = Prices(price_per_hour or ()), None
+    if profiles:
+        inputs["profiles"] = [InputFile.read(profiles)]
+        outcomes = size_from_profiles(demands, inputs["profiles"][0], prices, spares)
     else:
-        sources = _stored_sources(study or (), site, demands)
-    outcomes = size_fleet(demands, sources, prices, min_tau_minutes, command_name())
+        if table := table or _published_table(study or (), demands):
+            file, sources = _table_sources(table, demands)
+            inputs["table"] = [file]
+        else:
+            sources, catalogue = _stored_sources(study or (), site, demands), Catalogue()
+        outcomes = size_fleet(
+            demands, sources, prices, min_tau_minutes, command_name(), spares, catalogue
+        )
     print_fleet(outcomes, form)
     settings = {"demand": [each.model_dump() for each in demands], "study": study, "site": site}
-    asked = {"price_per_hour": price_per_hour, "min_tau_minutes": min_tau_minutes}
+    asked = {"price_per_hour": price_per_hour, "min_tau_minutes": min_tau_minutes, "spares": spares}
     save_outputs(Simulation("size", settings | asked, inputs, (), outcomes), save, report)
     verdicts = {each.figures["verdict"] for each in outcomes}
     if "fits" not in verdicts and "not_measured" in verdicts:
@@ -109,6 +156,62 @@ def size(
             f"this demand lies beyond what was measured, and cotenant does not extrapolate. "
             f"One run that would fill the gap: {gap}"
         )
+    if deploy:
+        _write_deployment(deploy, outcomes, demands, way)
+
+
+def _show_stored(
+    plan: str, form: Format, report: Path | None, deploy: Path | None, way: str | None
+) -> None:
+    """Print a stored plan as it is, and write its report and its files if those are asked for."""
+    with connect(warehouse_url()) as connection:
+        found = simulation_in(connection, plan)
+        stored = SimulationReport.of(connection, found) if found else None
+    if not stored or stored.subject["kind"] != "size":
+        raise InputError(
+            f"--plan: {plan!r:.80} is no stored plan. They are listed by: {command_name()} sql "
+            "\"select simulation_id, started_at from results.simulations where kind = 'size'\""
+        )
+    if not stored.outcomes:
+        raise InputError(f"--plan: {plan} has not packed its services yet")
+    print_fleet(stored.fleet_outcomes, form)
+    if report:
+        write_page("--report", report, stored.page())
+    if deploy:
+        listed = stored.subject["settings"]["demand"]
+        demands = [Demand.parse(each, "the stored demand") for each in listed]
+        _write_deployment(deploy, stored.fleet_outcomes, demands, way)
+
+
+def _write_deployment(
+    folder: Path, outcomes: Sequence[Outcome], demands: Sequence[Demand], way: str | None
+) -> None:
+    """Write the files of the named way, or else of the recommended one, and say how they differ."""
+    from cotenant.planning.deploy.folder import deployment_files, write_folder
+
+    chosen = _chosen_way(outcomes, way).figures
+    mixes = [Mix.model_validate(each) for each in chosen["mixes"]]
+    deployment = deployment_files(Catalogue(), demands, mixes, chosen["label"])
+    write_folder(folder, deployment.files)
+    for difference in deployment.differences:
+        print_note(difference, sys.stderr)
+    say(f"Wrote the {chosen['label']} plan to {folder}. Its README.md says how to apply it.")
+
+
+def _chosen_way(outcomes: Sequence[Outcome], way: str | None) -> Outcome:
+    """Return the way that `--deploy` writes, or raise InputError if that is not clear."""
+    laid_out = {each.settings["arm"]: each for each in outcomes if each.figures.get("mixes")}
+    if not laid_out:
+        raise InputError("--deploy: no way has a layout, so there is nothing to write")
+    if way:
+        return laid_out[match_name("way with a layout", way, laid_out)]
+    recommended = [each for each in laid_out.values() if each.figures["recommended"]]
+    if len(recommended) != 1:
+        raise InputError(
+            f"--deploy: {'several ways are' if recommended else 'no way is'} recommended. Choose "
+            f"one with --way: {', '.join(laid_out)}"
+        )
+    return recommended[0]
 
 
 def _read_demands(file: InputFile | None, given: dict[str, Any]) -> list[Demand]:
@@ -148,8 +251,10 @@ def _stored_sources(
     """Read measurements from the named studies, or from the latest for the demanded models."""
     url = warehouse_url()
     named = [find_or_import(url, each) for each in studies]
+    models = {each.model for each in demands}
+    needs_isolation = any(each.isolation != "none" for each in demands)
     with connect(url) as connection:
-        ids = named or latest_measured(connection, {each.model for each in demands}, site)
+        ids = named or latest_measured(connection, models, site, with_faults=needs_isolation)
         sources = read_sources(connection, ids, site)
     if site and not any(each.judgement.arms for each in sources):
         raise InputError(f"--site: no run{' of that study' * bool(studies)} has used {site!r:.80}")

@@ -13,6 +13,7 @@ from cotenant.config.service_files import Row, read_rows
 from cotenant.config.services import LOAD_SETTINGS, AudioS, Inputs, Kind
 
 MAX_ROWS = 10_000
+MAX_SPARES = 1000
 
 
 class Work(NamedTuple):

@@ -6,8 +6,11 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple, get_args
 
 from cotenant.common.errors import InputError
-from cotenant.common.tables.sheets import column_key
+from cotenant.common.tables.table import InputFile
+from cotenant.config.catalogue import Catalogue
 from cotenant.planning.sizing.capacity import Range, total
+from cotenant.planning.sizing.card_types import measured_card_types
+from cotenant.planning.sizing.choices import mark_choices
 from cotenant.planning.sizing.configurations import (
     Group,
     MeasurementSource,
@@ -16,11 +19,18 @@ from cotenant.planning.sizing.configurations import (
     find_configs,
     gap_run,
     group_demands,
+    why_not_for_planning,
 )
 from cotenant.planning.sizing.demand import Demand
 from cotenant.planning.sizing.device_counts import Part, size_part
+from cotenant.planning.sizing.equal_mixes import mixes_of, spare_cards
+from cotenant.planning.sizing.layout_rows import layout_figures
+from cotenant.planning.sizing.packed import StoredRunsPacker, fleet_run, fleets_from_table
+from cotenant.planning.sizing.prices import Prices
+from cotenant.planning.sizing.profile_table import read_profiles
 from cotenant.planning.sizing.rows import (
     FitVerdict,
+    Fleet,
     FleetAmounts,
     FleetFigures,
     FleetSettings,
@@ -34,70 +44,8 @@ DEFAULT_MIN_TAU_MINUTES = 60
 _VERDICTS: Sequence[FitVerdict] = get_args(FitVerdict)
 
 
-class Prices:
-    """The hourly price of each kind of device, from the option `--price-per-hour`."""
-
-    def __init__(self, given: Sequence[str] = ()) -> None:
-        """Parse prices. Each is a number, or NAME=NUMBER with words of a device's name."""
-        self._named: dict[str, float] = {}
-        for each in given:
-            name, _, amount = each.rpartition("=")
-            if (name := column_key(name)) in self._named:
-                raise InputError(f"--price-per-hour: {name or 'a plain price'} is given twice")
-            self._named[name] = _amount(amount)
-
-    def check(self, devices: Collection[str]) -> None:
-        """Raise InputError if a price matches several device types, or a name matches none."""
-        listed = "; ".join(sorted(devices))
-        for name in self._named:
-            priced = [device for device in devices if self._name_for(device) == name]
-            if len(priced) > 1:
-                raise InputError(
-                    f"--price-per-hour: give each device its own, as NAME=PRICE, or choose a "
-                    f"--study or --site. The devices are: {listed}"
-                )
-            if name and not priced:
-                raise InputError(f"--price-per-hour: no device is {name!r:.80}. They are: {listed}")
-
-    def of(self, config: SharingConfig) -> float | None:
-        """Return the hourly price of a configuration's device, or None if it has none.
-
-        If the user gave no prices at all, the price stored with the measured run is used.
-        """
-        if not self._named:
-            return config.example.settings.get("price_per_hour") or None
-        name = self._name_for(config.device)
-        return None if name is None else self._named[name]
-
-    def _name_for(self, device: str) -> str | None:
-        """Return the longest NAME of the NAME=PRICE options that occurs in a device's name.
-
-        Only whole words match, so that A10 does not match an A100.
-        """
-        names = (
-            name for name in self._named if f"_{name}_" in f"_{column_key(device)}_" or not name
-        )
-        return max(names, key=len, default=None)
-
-
-def _amount(text: str) -> float:
-    try:
-        amount = float(text)
-    except ValueError:
-        amount = math.nan
-    if not 0 < amount <= 1e7:
-        raise InputError(
-            f"--price-per-hour: expected a number above 0, such as 2.5; got {text!r:.80}"
-        )
-    return amount
-
-
-class _Fleet(NamedTuple):
-    """The devices for a whole demand, under one configuration or a mix of several."""
-
-    settings: FleetSettings
-    figures: FleetFigures
-    groups: list[GroupRow]
+class NotMeasuredError(InputError):
+    """No run has measured one of the demanded models with equal tenants."""
 
 
 def size_fleet(
@@ -106,17 +54,66 @@ def size_fleet(
     prices: Prices,
     min_tau_minutes: float = DEFAULT_MIN_TAU_MINUTES,
     command: str = "cotenant",
+    spares: int = 0,
+    catalogue: Catalogue | None = None,
 ) -> list[Outcome]:
-    """Size a fleet for the demands under each configuration, and mark the ones to choose.
+    """Size a fleet for the demands in each way that the runs allow, and mark the ones to choose.
 
     `sources` are the measurements, the newest first. A fleet is risky if TTFT misses are predicted
     less than `min_tau_minutes` apart. `command` is the program name in suggested command lines.
+    With the `catalogue` of the runs' sites and models, unlike services are also packed together.
     """
-    by_config = size_parts(demands, sources, min_tau_minutes, command)
-    prices.check({parts[0].config.device for parts in by_config})
-    fleets = [_fleet(parts, prices, command) for parts in (*by_config, *_mixtures(by_config))]
-    _mark_choices(fleets)
+    runs = (arm.runs[0] for each in sources for arm in each.judgement.arms if arm.runs)
+    # Such runs are of no use to the ways of equal tenants.
+    has_profiles = any(why_not_for_planning(run) and not run.is_external for run in runs)
+    is_mixed = len({(each.work, each.goal) for each in demands}) > 1
+    can_pack = all(each.model for each in demands) and (has_profiles or is_mixed)
+    cards = measured_card_types(catalogue, sources) if catalogue and can_pack else []
+    try:
+        by_config = size_parts(demands, sources, min_tau_minutes, command)
+    except NotMeasuredError:
+        if not cards:
+            raise
+        by_config = []
+    prices.check({parts[0].config.device for parts in by_config} | {each.device for each in cards})
+    fleets = [
+        _fleet(parts, demands, prices, command, spares)
+        for parts in (*by_config, *_mixtures(by_config))
+    ]
+    if catalogue and cards:
+        packed = StoredRunsPacker(catalogue, demands, cards, sources, prices, spares)
+        needs_gaps = has_profiles or not fleets
+        fleets += [each for each in packed.fleets(command) if _adds(each, fleets, needs_gaps)]
+    mark_choices(fleets)
     return [Outcome(*fleet) for fleet in fleets]
+
+
+def size_from_profiles(
+    demands: Sequence[Demand], table: InputFile, prices: Prices, spares: int = 0
+) -> list[Outcome]:
+    """Pack the demands from a table of profiles, and mark the fleets to choose."""
+    cards, replicas, caveats = read_profiles(table, demands)
+    prices.check({each.device for each in cards})
+    fleets = fleets_from_table(demands, cards, replicas, prices, spares)
+    for fleet in fleets:
+        fleet.figures["caveats"] += caveats
+        fleet.figures["credit"] = table.name
+    mark_choices(fleets)
+    return [Outcome(*fleet) for fleet in fleets]
+
+
+def _adds(packed: Fleet, equal: Sequence[Fleet], needs_gaps: bool) -> bool:
+    """Tell whether a packed fleet says more than the ways of equal tenants already do."""
+    if not (cards := packed.figures["gpus"]):
+        return needs_gaps
+    return not any(
+        (each.settings["mode"], each.settings["device"])
+        == (packed.settings["mode"], packed.settings["device"])
+        and each.figures["verdict"] == "fits"
+        and (each.figures["gpus"] or math.inf) <= cards
+        and (each.figures["label"] == "verified" or packed.figures["label"] != "verified")
+        for each in equal
+    )
 
 
 def size_parts(
@@ -133,13 +130,13 @@ def size_parts(
     groups = group_demands(demands, configs)
     if len(groups) > MAX_GROUPS:
         raise InputError(f"past the limit of {MAX_GROUPS} combinations of model, lengths and SLO")
-    configs = _relevant(configs, groups, command)
+    configs = _relevant(configs, groups, demands, command)
     disambiguate_names(configs)
     return [[size_part(group, config, min_tau_minutes) for group in groups] for config in configs]
 
 
 def _relevant(
-    configs: Sequence[SharingConfig], groups: Sequence[Group], command: str
+    configs: Sequence[SharingConfig], groups: Sequence[Group], demands: Sequence[Demand], command: str
 ) -> list[SharingConfig]:
     """Return the configurations that were measured with any of the demanded models.
 
@@ -159,10 +156,13 @@ def _relevant(
             known = sorted(
                 {str(each.work.model) for config in configs for each in config.measurements}
             )
-            raise InputError(
-                f"nothing has been measured of {group.work.model or 'any model'} with equal "
-                f"tenants{f', only of {_listed(known)}' if known else ''}. Begin with: "
-                f"{command} {gap_run(group, None)}"
+            is_plain_chat = (group.goal.slo_ttft_ms or group.goal.slo_itl_ms) and not (
+                group.demand.dataset
+            )
+            first = gap_run(group, None) if is_plain_chat and len(groups) == 1 else fleet_run(demands)
+            raise NotMeasuredError(
+                f"nothing has been measured of {group.work.model or 'any model'}"
+                f"{f', only of {_listed(known)}' if known else ''}. Begin with: {command} {first}"
             )
     in_this_loop = [
         config for config in configs if any(any(serving(config, each)) for each in groups)
@@ -208,7 +208,9 @@ def _devices_needed(part: Part) -> float:
     return (part.devices.value or math.inf) if part.verdict == "fits" else math.inf
 
 
-def _fleet(parts: Sequence[Part], prices: Prices, command: str) -> _Fleet:
+def _fleet(
+    parts: Sequence[Part], demands: Sequence[Demand], prices: Prices, command: str, spares: int
+) -> Fleet:
     """Add up the devices, cost and energy of all groups of models into one fleet's result.
 
     The fleet gets the worst verdict of any group.
@@ -233,9 +235,11 @@ def _fleet(parts: Sequence[Part], prices: Prices, command: str) -> _Fleet:
     is_several = len(parts) > 1
     # The fleet has a confidence or a margin only if every group has a safe load.
     safe = [part.safe for part in parts if part.safe] if all(p.safe for p in parts) else []
+    price = prices.of(config.device, config.example.settings.get("price_per_hour"))
+    mixes = [mix for part in parts for mix in mixes_of(part, demands, price)] if safe else []
     figures: FleetFigures = {
         "verdict": verdict,
-        **_amounts(parts, prices.of(config)),
+        **_amounts(parts, price, spares),
         "tau_minutes": min(filter(None, (part.tau_minutes for part in parts)), default=None),
         "reason": "; ".join(
             f"{part.group.title}: " * is_several + str(part.reason)
@@ -248,22 +252,26 @@ def _fleet(parts: Sequence[Part], prices: Prices, command: str) -> _Fleet:
             str(run.run_id) for each in measurements if each.source.is_stored for run in each.runs
         ),
         "credit": " | ".join(_distinct(each.source.credit or "" for each in measurements)) or None,
-        "gpus_likely": total([Range(part.likely_devices) for part in parts]).value,
+        "gpus_likely": total([Range(spares), *(Range(p.likely_devices) for p in parts)]).value,
         "confidence_pct": _least([each.confidence_pct for each in safe]) if safe else None,
         "margin_pct": min(filter(None, (each.margin_pct for each in safe)), default=None),
+        "error_pct": max(filter(None, (part.error_pct for part in parts)), default=None),
+        "optimality_gap_pct": None,
         "best_of_mode": False,
         "recommended": False,
+        **layout_figures([*mixes, *spare_cards(mixes, spares)], demands),
     }
-    return _Fleet(settings, figures, [_part_row(part) for part in parts])
+    return Fleet(settings, figures, [_part_row(part) for part in parts])
 
 
 def _distinct(texts: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(filter(None, texts)))
 
 
-def _amounts(parts: Sequence[Part], price: float | None) -> FleetAmounts:
-    devices = total([part.devices for part in parts])
-    enough = total([Range(part.devices.value or part.devices_at_most) for part in parts]).value
+def _amounts(parts: Sequence[Part], price: float | None, spares: int) -> FleetAmounts:
+    spare = Range(spares, spares, spares)
+    devices = total([spare, *(part.devices for part in parts)])
+    enough = total([spare, *(Range(p.devices.value or p.devices_at_most) for p in parts)]).value
     cost = devices.times(price)
     tightest = min(parts, key=lambda part: part.headroom_pct.value or 0)
     headroom = Range(*map(_least, zip(*(part.headroom_pct for part in parts), strict=True)))
@@ -307,12 +315,14 @@ def _tokens_per_s(groups: Sequence[Group]) -> float | None:
 def _part_row(part: Part) -> GroupRow:
     group = part.group
     return {
+        "service": None,
         "model": group.work.model,
         "input_tokens": group.work.input_tokens,
         "output_tokens": group.work.output_tokens,
         "burstiness": group.work.burstiness,
         "slo_ttft_ms": group.goal.slo_ttft_ms,
         "slo_itl_ms": group.goal.slo_itl_ms,
+        "slo_latency_ms": group.goal.slo_latency_ms,
         "slo_percentile": group.goal.slo_percentile,
         "models": int(group.counts.sum()),
         "total_load": group.total_load,
@@ -322,44 +332,3 @@ def _part_row(part: Part) -> GroupRow:
         "replicas": part.replicas,
         **part.predicted,
     }
-
-
-def _mark_choices(fleets: Sequence[_Fleet]) -> None:
-    """Mark the best fleet of each mode, and the recommended ones.
-
-    Fleets of different devices are compared only by cost, never by their counts.
-    """
-    fitting = [fleet for fleet in fleets if fleet.figures["verdict"] == "fits"]
-    is_priced = all(fleet.figures["cost_per_hour"] for fleet in fitting)
-    for fleet in _cheapest_by(fitting, is_priced, "mode", "device"):
-        fleet.figures["best_of_mode"] = True
-    for fleet in _cheapest_by(fitting, is_priced, "device_kind" if is_priced else "device"):
-        fleet.figures["recommended"] = not _is_undercut(fleet, fleets)
-
-
-def _cheapest_by(fitting: Sequence[_Fleet], is_priced: bool, *keys: str) -> list[_Fleet]:
-    """Return the cheapest fleet for each combination of the settings `keys`, such as the mode.
-
-    Without prices it is the one with the fewest devices. More headroom breaks a tie.
-    """
-
-    def expense(fleet: _Fleet) -> tuple[float, float]:
-        amount = fleet.figures["cost_per_hour"] if is_priced else fleet.figures["gpus"]
-        return amount or math.inf, -(fleet.figures["headroom_pct"] or 0)
-
-    rivals = defaultdict(list)
-    for fleet in fitting:
-        rivals[tuple(fleet.settings.get(key) for key in keys)].append(fleet)
-    return [min(alike, key=expense) for alike in rivals.values()]
-
-
-def _is_undercut(best: _Fleet, fleets: Sequence[_Fleet]) -> bool:
-    """Tell whether another fleet is known to need fewer devices of the same type than `best`.
-
-    Only fleets that have an upper bound in place of an exact count are checked.
-    """
-    return any(
-        (fleet.figures["gpus_at_most"] or math.inf) < (best.figures["gpus"] or 0)
-        for fleet in fleets
-        if fleet.settings["device"] == best.settings["device"]
-    )

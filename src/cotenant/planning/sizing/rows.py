@@ -4,7 +4,9 @@ A key that ends in `_low` or `_high` is one end of the range of the key without 
 value that the measurements do not give is None.
 """
 
-from typing import Literal, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
+
+from cotenant.planning.sizing.layout import Label
 
 # From the best to the worst. A fleet gets the worst verdict that any of its groups has.
 FitVerdict = Literal["fits", "risky", "not_measured", "misses_slo"]
@@ -47,7 +49,36 @@ class FleetAmounts(TypedDict):
     headroom_is_lower_bound: bool | None
 
 
-class FleetFigures(FleetAmounts):
+class InstanceRow(TypedDict):
+    """One replica of a service on one card of a fleet's layout."""
+
+    # The service's name, and which of its `count` copies this serves, from 1.
+    service: str
+    copy: int
+    model: str | None
+    mode: str
+    device: str
+    share: float
+    mig_profile: str | None
+    mig_slices: int | None
+    batch: int | None
+    processes: int | None
+    # The load that the plan sends to it, and the most that it can be relied on to take.
+    load: float
+    safe_load: float
+
+
+class LayoutFigures(TypedDict):
+    """What each card of a fleet holds. A fleet with no count of devices has none of these."""
+
+    label: Label | None
+    # The instances on each card. A spare card has none. It is None for too large a fleet.
+    layout: list[list[InstanceRow]] | None
+    # The same with each distinct card once, as the fields of `layout.Mix`.
+    mixes: list[dict[str, Any]] | None
+
+
+class FleetFigures(FleetAmounts, LayoutFigures):
     """One fleet's sizing: whether it meets the SLO, its devices and cost, and the runs used."""
 
     verdict: FitVerdict
@@ -60,6 +91,10 @@ class FleetFigures(FleetAmounts):
     gpus_likely: float | None
     confidence_pct: float | None
     margin_pct: float | None
+    # The largest error of a latency or share model on which the count rests, and for which it allows.
+    error_pct: float | None
+    # The most by which a packed fleet's cost can exceed the least possible.
+    optimality_gap_pct: float | None
     best_of_mode: bool
     recommended: bool
 
@@ -81,17 +116,24 @@ class Predictions(TypedDict, total=False):
     itl_p50_ms: float | None
     itl_p50_ms_low: float | None
     itl_p50_ms_high: float | None
+    # The worst latencies at the SLO's percentile in the runs that verified a packed fleet.
+    verified_ttft_ms: float | None
+    verified_itl_ms: float | None
+    verified_latency_ms: float | None
 
 
 class GroupRow(Predictions):
     """The demand, devices and replicas of one group of models with the same requests and SLO."""
 
+    # In a packed fleet each service is a group of its own, and this is its name.
+    service: str | None
     model: str | None
     input_tokens: int | None
     output_tokens: int | None
     burstiness: float | None
     slo_ttft_ms: float
     slo_itl_ms: float
+    slo_latency_ms: float
     slo_percentile: float
     models: int
     total_load: float
@@ -104,4 +146,12 @@ class GroupRow(Predictions):
 class FleetRow(FleetSettings, FleetFigures):
     """One fleet as a report shows it, with a row for each group of models."""
 
+    groups: list[GroupRow]
+
+
+class Fleet(NamedTuple):
+    """The devices for a whole demand, under one configuration or a mix of several."""
+
+    settings: FleetSettings
+    figures: FleetFigures
     groups: list[GroupRow]
