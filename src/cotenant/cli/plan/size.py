@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cotenant.cli.options import FormatOption
+from cotenant.cli.options import FormatOption, write_page
 from cotenant.cli.plan.shared import ReportOption, SaveOption, check_report_path, save_outputs
 from cotenant.cli.warehouse_access import find_or_import, warehouse_url
 from cotenant.common.errors import InputError

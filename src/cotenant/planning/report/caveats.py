@@ -15,17 +15,24 @@ def simulation_caveats(
         text += " In the mode ideal, sharing a GPU is taken to cost nothing."
     if has_example_input:
         text += " An input is a made-up example."
+    if subject["kind"] == "size":
+        if any(case.get("label") == "verified" for case in cases):
+            text += " The mixes of a plan that is labelled verified have also been run."
+        what, progress = "This plan", "It may change as its runs end."
+        remedy = "To go on from the runs that are stored, clear its DAG run."
+    else:
+        what = "This simulation"
+        progress = f"{subject['stored_cases']} of {subject['planned_cases']} cases are stored."
+        remedy = (
+            "The results leave the other cases out. Clear its failed tasks, and it runs only what "
+            "is missing."
+        )
     return [
         Caveat("simulated", text),
         # Before any case is stored, only the simulation's own row tells the kind of device.
         *measurement_caveats([subject, *cases]),
         *status_caveats(
-            "This simulation",
-            subject["status"],
-            subject["failure"],
-            if_running=f"{subject['stored_cases']} of {subject['planned_cases']} cases are stored.",
-            if_failed="The results leave the other cases out. Clear its failed tasks, and it runs "
-            "only what is missing.",
+            what, subject["status"], subject["failure"], if_running=progress, if_failed=remedy
         ),
         *(Caveat("note", note) for note in subject["notes"] or ()),
     ]

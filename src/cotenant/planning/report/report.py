@@ -14,7 +14,7 @@ from cotenant.common.validation import match_name
 from cotenant.planning.behaviour import Behaviour, describe_behaviour
 from cotenant.planning.params import examples_folder
 from cotenant.planning.queueing.workloads import unused_options
-from cotenant.planning.report.caveats import simulation_caveats
+from cotenant.planning.report.caveats import measurement_caveats, simulation_caveats
 from cotenant.planning.report.charts import (
     CaseRow,
     bursting_parts,
@@ -22,7 +22,7 @@ from cotenant.planning.report.charts import (
     placement_parts,
     varying,
 )
-from cotenant.planning.report.sizing import fleet_parts
+from cotenant.planning.report.sizing import fleet_parts, print_fleet
 from cotenant.planning.report.stranded import print_stranded
 from cotenant.planning.simulations import case_records, input_records, simulation_record
 from cotenant.planning.store.simulations import (
@@ -35,7 +35,7 @@ from cotenant.planning.store.simulations import (
 from cotenant.planning.stranded.analysis import Stranded
 from cotenant.planning.stranded.devices import describe_note
 from cotenant.planning.stranded.files import reduce_snapshot
-from cotenant.planning.sweep import Simulation
+from cotenant.planning.sweep import Outcome, Simulation
 from cotenant.reporting.formats import Format, cells_of, print_note, print_records, print_table
 from cotenant.reporting.pages import Templates
 from cotenant.reporting.report import OFFLINE, Caveat, PageContext, Report
@@ -50,7 +50,6 @@ _MAX_PRINTED_ROWS = 100
 _MAIN_COLUMNS = {
     "place": "policy repeats allocation_at_100 allocation_at_130 fragmentation_at_100 work_at_100",
     "burst": "avg_cloud_cost saving_pct avg_wait 90_wait avg_jct cluster_utilization",
-    "size": "arm tenants verdict recommended gpus gpus_low gpus_high cost_per_hour headroom_pct",
 }
 _TEMPLATES = Templates("planning")
 
@@ -60,6 +59,8 @@ class SimulationSubject(TypedDict):
 
     kind: str
     status: str
+    failure: str | None
+    settings: Row
     planned_cases: int
     behaviours: list[Row]
 
@@ -127,6 +128,11 @@ class SimulationReport(Report):
             for case in self.outcomes
         ]
 
+    @property
+    def fleet_outcomes(self) -> list[Outcome]:
+        """The fleets of a sizing, as `plan size` had them when it stored them."""
+        return [Outcome(case["settings"], case["figures"], case["curve"]) for case in self.outcomes]
+
     @cached_property
     def results(self) -> list[Row]:
         """The main table: a row for each case, or for a placement the means over its repeats."""
@@ -177,12 +183,21 @@ class SimulationReport(Report):
         if self.stranded:
             print_stranded(Stranded(**self.stranded))
             print()
-        if self.outcomes:
+        caveats = self.caveats
+        if self.outcomes and self.subject["kind"] == "size":
+            print_fleet(self.fleet_outcomes, form)
+            printed = measurement_caveats(self.cases)
+            caveats = [caveat for caveat in caveats if caveat not in printed]
+        elif self.outcomes:
             self._print_main_columns(rows)
         elif has_cases:
             print_note("No case has been stored.", sys.stdout, "")
-        for caveat in self.caveats:
+        for caveat in caveats:
             print_note(caveat.text, sys.stdout)
+
+    def failure_causes(self) -> list[str]:
+        is_plan = self.subject["kind"] == "size"
+        return [failure] if is_plan and (failure := self.subject["failure"]) else []
 
     def _print_main_columns(self, rows: Sequence[Row]) -> None:
         axes = varying(rows, self.outcomes[0]["settings"])

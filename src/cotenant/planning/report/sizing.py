@@ -8,6 +8,13 @@ from typing import Any, cast
 from cotenant.common.text import printable
 from cotenant.planning.report import charts
 from cotenant.planning.report.caveats import measurement_caveats
+from cotenant.planning.report.layout import (
+    MAX_CARDS_SHOWN,
+    describe_part,
+    distinct_cards,
+    print_layout,
+    service_limits,
+)
 from cotenant.planning.sizing.rows import FleetRow, GroupRow
 from cotenant.planning.sweep import Outcome
 from cotenant.reporting.charts import mode_colours
@@ -29,19 +36,20 @@ _AMOUNTS = {
 
 
 def print_fleet(outcomes: Sequence[Outcome], form: Format) -> None:
-    """Print the result of `plan size`. JSON also has each fleet's groups of models."""
+    """Print the result of `plan size`. JSON also has each fleet's layout and groups of models."""
     rows = [{"origin": "simulated", **each.settings, **each.figures} for each in outcomes]
     if form is Format.JSON:
         print_json([row | {"groups": each.curve} for row, each in zip(rows, outcomes, strict=True)])
     elif form is Format.CSV:
-        print_records(rows, form)
+        print_records(rows, form, [name for name in rows[0] if name not in ("layout", "mixes")])
     else:
         for group in outcomes[0].curve[:_MAX_GROUPS_SHOWN]:
             print_note(_demand(cast(GroupRow, group)), sys.stdout, bullet="For ")
         if more := outcomes[0].curve[_MAX_GROUPS_SHOWN:]:
             print(f"And {len(more)} more groups of models.")
         print()
-        _print_tables(cast(list[FleetRow], rows))
+        fleets = [row | {"groups": each.curve} for row, each in zip(rows, outcomes, strict=True)]
+        _print_tables(cast(list[FleetRow], fleets))
 
 
 def _demand(group: GroupRow) -> str:
@@ -50,12 +58,14 @@ def _demand(group: GroupRow) -> str:
     Values that the user left out, and that were taken from the measurements, are included.
     """
     unit = "in flight" if group["burstiness"] is None else "requests/s"
+    model, service = group["model"] or "a model", group.get("service")
     parts = [
-        f"{group['models']} x {group['model'] or 'a model'}",
-        f"{group['total_load']:.6g} {unit} in all",
+        f"{group['models']} x {f'{service} ({model})' if service and service != model else model}",
+        f"{group['total_load']:.6g} {unit} in all" if group["total_load"] else "a batch job",
     ]
     names = {"input_tokens": "{} tokens in", "output_tokens": "{} out"}
-    names |= {"slo_ttft_ms": "TTFT {:g} ms", "slo_itl_ms": "ITL {:g} ms", "slo_percentile": "p{:g}"}
+    names |= {"slo_ttft_ms": "TTFT {:g} ms", "slo_itl_ms": "ITL {:g} ms"}
+    names |= {"slo_latency_ms": "latency {:g} ms", "slo_percentile": "p{:g}"}
     return ", ".join(
         [*parts, *(form.format(value) for key, form in names.items() if (value := group.get(key)))]
     )
@@ -82,6 +92,8 @@ def _print_tables(rows: Sequence[FleetRow]) -> None:
         print()
     for row in (row for row in rows if row["recommended"]):
         print_note(_recommendation(row, rows), sys.stdout, bullet="")
+        if _is_packed(row):
+            print_layout(row, row["groups"])
     enough = [row for row in rows if row["gpus_at_most"]]
     if enough and not any(row["recommended"] for row in rows):
         fewest = min(enough, key=lambda row: row["gpus_at_most"] or 0)
@@ -128,13 +140,15 @@ def _recommendation(best: FleetRow, rows: Sequence[FleetRow]) -> str:
         row["arm"]
         for row in rows
         if row is not best and row["verdict"] == "fits" and row["device"] == best["device"]
-        if (row["gpus_low"] or row["gpus_likely"] or 0) <= count
+        if (row["gpus_low"] or row.get("gpus_likely") or row["gpus"] or 0) <= count
     ]
     return text + f" {' and '.join(rivals)} may need no more." * bool(rivals)
 
 
 def _count_safety(row: FleetRow) -> list[str]:
     """Say with what confidence or margin a fleet's count of devices meets the SLO."""
+    if _is_packed(row):
+        return _packing_safety(row)
     if (likely := row.get("gpus_likely")) is None:
         return [
             "An earlier version stored this plan. Its counts are the likeliest ones and have no "
@@ -151,6 +165,25 @@ def _count_safety(row: FleetRow) -> list[str]:
     if likely < (row["gpus"] or 0):
         sentences.append(f"With {likely:g}, about half of all deployments could miss the SLO.")
     return sentences
+
+
+def _is_packed(row: FleetRow) -> bool:
+    """Tell whether the integer program made this fleet, which is then no way of equal tenants."""
+    return row.get("optimality_gap_pct") is not None
+
+
+def _packing_safety(row: FleetRow) -> list[str]:
+    """Say whether a packed fleet has been verified, and how near its cost is to the optimum."""
+    sentences = [
+        "The plan is verified: each of its mixes has run at the planned load."
+        if row["label"] == "verified"
+        else "The plan is predicted: not all of its mixes have run."
+    ]
+    if error_pct := row["error_pct"]:
+        sentences.append(f"Its loads allow for an error of up to {error_pct:.0f}% in the models.")
+    if gap_pct := row["optimality_gap_pct"]:
+        return [*sentences, f"It costs at most {gap_pct:.3g}% more than the best possible packing."]
+    return [*sentences, "No packing of these replicas costs less."]
 
 
 def _notes(rows: Sequence[FleetRow]) -> Iterator[str]:
@@ -186,10 +219,14 @@ def fleet_parts(rows: Sequence[AnyRow]) -> dict[str, Any]:
     ]
     return {
         "unit": unit,
-        "has_safe_counts": all(row.get("gpus_likely") is not None for row in sized),
+        "has_safe_counts": all(row.get("gpus_likely") or _is_packed(row) for row in sized),
         "recommended": [
             {**row, "safety": _count_safety(row)} for row in cases if row.get("recommended")
         ],
+        "distinct_cards": distinct_cards,
+        "describe_part": describe_part,
+        "service_limits": service_limits,
+        "most_cards": MAX_CARDS_SHOWN,
         "charts": list(filter(None, drawn)),
         "colours": colours,
     }

@@ -254,12 +254,13 @@ views:
                 energy_kwh_per_day_low float8, energy_kwh_per_day_high float8, headroom_pct float8,
                 headroom_pct_low float8, headroom_pct_high float8, headroom_is_lower_bound boolean,
                 tau_minutes float8, reason text, caveats text[], gap_runs text[], run_ids uuid[],
-                credit text, gpus_likely float8, confidence_pct float8, margin_pct float8)
+                credit text, gpus_likely float8, confidence_pct float8, margin_pct float8,
+                label text, error_pct float8, optimality_gap_pct float8)
        WHERE kind = 'size') t
     columns:
       (case): *case
-      arm: The sharing configuration.
-      mode: Its mode.
+      arm: The sharing configuration, or those that a packed fleet combines.
+      mode: Its mode, or its modes joined by +.
       tenants: Model servers on each device; NULL if that differs between models.
       device: The device that was measured.
       basis: Whether the results that it is based on were measured or imported.
@@ -269,7 +270,7 @@ views:
       recommended: Whether it is the best of all the configurations that fit and can be compared.
       gpus: >-
         The devices to buy, at confidence_pct or with margin_pct. An older plan, whose gpus_likely
-        is NULL, has the likeliest count here and the count to buy in gpus_high.
+        and label are NULL, has the likeliest count here and the count to buy in gpus_high.
       gpus_low: &low The lower end of the range that the rounds allow; NULL if they do not bound it.
       gpus_high: &high The upper end of the range that the rounds allow.
       gpus_at_most: A number of devices that is enough, if gpus is not known.
@@ -299,6 +300,45 @@ views:
       margin_pct: >-
         The safety margin that is used if a single round allows no confidence: how much longer the
         servers may take than was measured.
+      label: >-
+        verified once each of its mixes has run at the planned load and met every SLO, and predicted
+        until then. NULL without a layout.
+      error_pct: The largest error of the models on which the count rests. The count allows for it.
+      optimality_gap_pct: >-
+        The most by which a packed fleet's cost can exceed the least possible. NULL for a way of
+        equal tenants.
+
+  fleet_layouts:
+    grain: >-
+      One row per replica of a service on a card, in each row of fleet_sizes that has a layout. A
+      spare card has no row. Key: simulation_id, case_number, card_number, position.
+    from: >-
+      (SELECT simulation_id, case_number, 'simulated'::text AS origin, device_kind,
+              figures ->> 'label' AS label, card_number, position, i.*
+       FROM store.simulation_cases,
+            json_array_elements(CASE json_typeof(figures -> 'layout')
+                WHEN 'array' THEN figures -> 'layout' END) WITH ORDINALITY c (card, card_number),
+            json_array_elements(card) WITH ORDINALITY e (instance, position),
+            json_to_record(instance) i (
+                service text, copy integer, model text, mode text, device text, share float8,
+                mig_profile text, batch integer, processes integer, load float8, safe_load float8)
+       WHERE kind = 'size') t
+    columns:
+      (case): *case
+      label: Whether the fleet is predicted or verified.
+      card_number: Which card of the fleet it is, from 1.
+      position: Which of that card's replicas it is, from 1.
+      service: The service's name.
+      copy: Which of the service's count of copies it serves, from 1.
+      model: The service's model.
+      mode: The card's sharing mode.
+      device: The kind of card.
+      share: Its part of the card.
+      mig_profile: Its MIG profile, under MIG.
+      batch: Its batch size, if the plan was made from a table of profiles.
+      processes: Its MPS processes, if the plan was made from a table of profiles.
+      load: The requests per second, or in flight, that the plan sends to it.
+      safe_load: The most that it can be relied on to take within the SLO.
 
   stranded_clusters:
     grain: "One row per simulation of a user's own cluster, as it stood. Key: simulation_id."
