@@ -14,6 +14,8 @@ from cotenant.common.errors import InputError
 from cotenant.common.paths import command_name
 from cotenant.common.tables.table import InputFile
 from cotenant.exchange.importers.published import published_study, sizing_tables
+from cotenant.planning.deploy.files import deployment_files
+from cotenant.planning.deploy.folder import check_folder, write_folder
 from cotenant.planning.report.sizing import print_fleet
 from cotenant.planning.sizing.configurations import MeasurementSource
 from cotenant.planning.sizing.demand import MAX_SPARES, Demand, read_demands
@@ -25,8 +27,10 @@ from cotenant.config.catalogue import Catalogue
 from cotenant.common.validation import match_name
 from cotenant.planning.sizing.summary_table import read_summary
 from cotenant.planning.store.measurements import latest_measured, read_sources
+from cotenant.planning.store.simulations import fingerprints_of
 from cotenant.planning.sweep import Simulation
 from cotenant.reporting.formats import Format, print_note
+from cotenant.stack.progress import say
 from cotenant.warehouse.reading import connect, simulation_in
 
 _DEMAND, _SLO, _BASIS = "Demand", "SLO and price", "Measurements"
@@ -114,6 +118,8 @@ def size(
         raise InputError(f"--spares: expected 0 to {MAX_SPARES}, got {spares}")
     if way and not deploy:
         raise InputError("--way chooses what --deploy writes, so it needs --deploy DIR")
+    if deploy:
+        check_folder(deploy)
     if table and profiles:
         raise InputError("--table and --profiles each stand in for the warehouse; give one")
     if (table or profiles) and (study or site):
@@ -187,11 +193,13 @@ def _write_deployment(
     folder: Path, outcomes: Sequence[Outcome], demands: Sequence[Demand], way: str | None
 ) -> None:
     """Write the files of the named way, or else of the recommended one, and say how they differ."""
-    from cotenant.planning.deploy.folder import deployment_files, write_folder
-
     chosen = _chosen_way(outcomes, way).figures
     mixes = [Mix.model_validate(each) for each in chosen["mixes"]]
-    deployment = deployment_files(Catalogue(), demands, mixes, chosen["label"])
+    fingerprints = None
+    if run_ids := chosen["run_ids"]:
+        with connect(warehouse_url()) as connection:
+            fingerprints = fingerprints_of(connection, run_ids)
+    deployment = deployment_files(Catalogue(), demands, mixes, chosen["label"], fingerprints)
     write_folder(folder, deployment.files)
     for difference in deployment.differences:
         print_note(difference, sys.stderr)
