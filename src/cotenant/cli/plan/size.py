@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
+from uuid import UUID
 
 import typer
 
@@ -27,10 +28,10 @@ from cotenant.config.catalogue import Catalogue
 from cotenant.common.validation import match_name
 from cotenant.planning.sizing.summary_table import read_summary
 from cotenant.planning.store.measurements import latest_measured, read_sources
-from cotenant.planning.store.simulations import fingerprints_of
 from cotenant.planning.sweep import Simulation
 from cotenant.reporting.formats import Format, print_note
 from cotenant.stack.progress import say
+from cotenant.study.report.content import run_rows
 from cotenant.warehouse.reading import connect, simulation_in
 
 _DEMAND, _SLO, _BASIS = "Demand", "SLO and price", "Measurements"
@@ -198,7 +199,8 @@ def _write_deployment(
     fingerprints = None
     if run_ids := chosen["run_ids"]:
         with connect(warehouse_url()) as connection:
-            fingerprints = fingerprints_of(connection, run_ids)
+            runs = run_rows(connection, list(map(UUID, run_ids)))
+        fingerprints = {str(run["run_id"]): run["fingerprints"] for run in runs}
     deployment = deployment_files(Catalogue(), demands, mixes, chosen["label"], fingerprints)
     write_folder(folder, deployment.files)
     for difference in deployment.differences:

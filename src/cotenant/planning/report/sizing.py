@@ -162,7 +162,8 @@ def _count_safety(row: FleetRow) -> list[str]:
             f"That count has a margin for servers that take {row['margin_pct']:g}% longer than "
             "those measured; more rounds would give a confidence."
         )
-    if likely < (row["gpus"] or 0):
+    # Without a latency model, the likeliest count is only that of the highest load that passed.
+    if row.get("error_pct") is not None and likely < (row["gpus"] or 0):
         sentences.append(f"With {likely:g}, about half of all deployments could miss the SLO.")
     return sentences
 
