@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import starmap
 
-from cotenant.planning.sizing.configurations import ROUNDING
 from cotenant.planning.sizing.demand import Demand
 from cotenant.planning.sizing.device_counts import Part
 from cotenant.planning.sizing.layout import CardType, Instance, Mix, Replica
@@ -33,16 +33,18 @@ def mixes_of(part: Part, demands: Sequence[Demand], price_per_hour: float | None
     work = {name: value for name, value in group.work._asdict().items() if value}
     work.pop("burstiness", None)
 
-    def instances(index: int) -> tuple[Instance, int]:
+    safe_load = part.safe.load
+    replicas = group.replicas_of_each(safe_load)
+
+    def instances(place: int, index: int) -> tuple[Instance, int]:
         """Return an instance of a demand, and how many of them all of its copies have."""
-        assert part.safe
         demand = demands[index]
-        per_copy = math.ceil(demand.load / part.safe.load * (1 - ROUNDING))
+        per_copy = int(replicas[place])
         replica = Replica(
             service=index,
             card=card.name,
             share=share,
-            safe_load=part.safe.load,
+            safe_load=safe_load,
             settings=work,
             run_ids=run_ids,
         )
@@ -60,7 +62,7 @@ def mixes_of(part: Part, demands: Sequence[Demand], price_per_hour: float | None
             run_ids=run_ids if is_verified else [],
             measured_params=dict(runs[0].settings) if is_measured else None,
         )
-        for held, cards in _filled(map(instances, group.members), config.tenants)
+        for held, cards in _filled(starmap(instances, enumerate(group.members)), config.tenants)
     ]
 
 

@@ -10,16 +10,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cotenant.common.validation import canonical
+from cotenant.config.catalogue import Catalogue
 from cotenant.config.fields import MIN_RATE
 from cotenant.config.params import MAX_DURATION_S
 from cotenant.config.services import Slo
 from cotenant.planning.sizing.capacity import POINT_LENGTHS_PER_WAIT
-from cotenant.planning.sizing.card_types import ran_on, same_work
+from cotenant.planning.sizing.card_types import current_plan, ran_on, same_work
 from cotenant.planning.sizing.configurations import MeasurementSource
 from cotenant.planning.sizing.demand import Demand
 from cotenant.planning.sizing.layout import Instance, Mix
 from cotenant.study.verdict.arms import Arm
 from cotenant.study.verdict.capacity import fewest_requests, requests_needed
+from cotenant.study.verdict.facts import RunFacts
+from cotenant.study.verdict.readings import Readings
 from cotenant.study.verdict.service_results import ServiceResult
 
 DEFAULT_DURATION_S = 60
@@ -100,7 +103,7 @@ def _seconds_needed(mix: Mix, demands: Sequence[Demand]) -> int:
 
 
 def judge_mix(
-    mix: Mix, demands: Sequence[Demand], sources: Sequence[MeasurementSource]
+    catalogue: Catalogue, mix: Mix, demands: Sequence[Demand], sources: Sequence[MeasurementSource]
 ) -> MixResult | None:
     """Return what the newest study that has run a mix shows of it, or None if none shows anything.
 
@@ -111,12 +114,19 @@ def judge_mix(
         results = [
             result
             for arm in source.judgement.arms
-            if arm.runs and arm.example.services and ran_on(arm.example, mix.card)
-            for result in _results_of_arm(mix, demands, arm, source)
+            if arm.runs and _may_have_run(arm.example, mix)
+            for result in _results_of_arm(mix, demands, arm, _tenants_of(catalogue, arm, source))
         ]
         if results:
             return max(results, key=lambda result: len(result.misses))
     return None
+
+
+def _may_have_run(run: RunFacts, mix: Mix) -> bool:
+    """Tell whether a run had a mix's card type and models, which is quick to see."""
+    models = {each.replica.settings.get("model") for each in mix.instances}
+    is_alike = run.services and (run.tenants, set(run.models)) == (len(mix.instances), models)
+    return bool(is_alike) and ran_on(run, mix.card)
 
 
 class _Tenant(NamedTuple):
@@ -124,6 +134,7 @@ class _Tenant(NamedTuple):
 
     part: Arm
     share: float
+    readings: Readings
 
     @property
     def service(self) -> Mapping[str, Any]:
@@ -136,10 +147,10 @@ class _Tenant(NamedTuple):
 
 
 def _results_of_arm(
-    mix: Mix, demands: Sequence[Demand], arm: Arm, source: MeasurementSource
+    mix: Mix, demands: Sequence[Demand], arm: Arm, of_run: Sequence[_Tenant]
 ) -> Iterator[MixResult]:
     """Yield a result for each load of an arm that verifies or refutes the mix."""
-    if not (tenants := _counterparts(mix, demands, _tenants_of(arm, source))):
+    if not (tenants := _counterparts(mix, demands, of_run)):
         return
     owners = [demands[each.replica.service] for each in mix.instances]
     planned = list(map(_run_load, mix.instances, owners))
@@ -152,7 +163,7 @@ def _results_of_arm(
     # Where the run is long enough, a long wait is a growing queue, whatever the SLO allows.
     longest_wait_ms = 1000 * duration_s / POINT_LENGTHS_PER_WAIT if is_long_enough else 0
     results = [
-        _result_of(tenant.part, demand, longest_wait_ms, source)
+        _result_of(tenant, demand, longest_wait_ms)
         for tenant, demand in zip(tenants, owners, strict=True)
     ]
     for factor in arm.loads:
@@ -171,21 +182,15 @@ def _results_of_arm(
             yield found
 
 
-def _tenants_of(arm: Arm, source: MeasurementSource) -> list[_Tenant]:
-    """Return the tenants of an arm's runs, each with the share that it had."""
-    parts = [
-        part
-        for part in source.judgement.parts
-        if (part.scenario, part.name) == (arm.scenario, arm.name)
-        for _ in range((part.service or {}).get("count", 1))
-    ]
-    stated = arm.example.settings.get("share")
-    shares = stated if isinstance(stated, list) else [stated] * len(parts)
-    own = [(part.service or {}).get("share") for part in parts]
-    rest = (1 - sum(filter(None, own))) / max(1, own.count(None))
+def _tenants_of(catalogue: Catalogue, arm: Arm, source: MeasurementSource) -> list[_Tenant]:
+    """Return the tenants of an arm's runs, or none if their models have changed since."""
+    if (plan := current_plan(catalogue, arm.example)) is None:
+        return []
+    judgement = source.judgement
+    parts = {part.service_name: part for part in judgement.parts if part.name == arm.name}
     return [
-        _Tenant(part, share if isinstance(share, int | float) else fixed or rest)
-        for part, share, fixed in zip(parts, shares, own, strict=True)
+        _Tenant(parts[plan.service_at(each.index).name], each.share, judgement.readings)
+        for each in plan.tenants[: plan.params.tenants]
     ]
 
 
@@ -215,16 +220,14 @@ def _counterparts(
     return [found[place] for place in sorted(found)]
 
 
-def _result_of(
-    part: Arm, demand: Demand, longest_wait_ms: float, source: MeasurementSource
-) -> ServiceResult:
+def _result_of(tenant: _Tenant, demand: Demand, longest_wait_ms: float) -> ServiceResult:
     """Judge one service of a stored run by the demand's SLO, and not by the one that it ran with."""
     goal = demand.goal
     if demand.rate and longest_wait_ms:
-        name = "slo_ttft_ms" if part.kind == "chat" else "slo_latency_ms"
+        name = "slo_ttft_ms" if tenant.part.kind == "chat" else "slo_latency_ms"
         limit_ms = min(getattr(goal, name) or math.inf, longest_wait_ms)
         goal = goal.model_copy(update={name: limit_ms})
-    return ServiceResult(part, goal, source.judgement.readings)
+    return ServiceResult(tenant.part, goal, tenant.readings)
 
 
 def _pass_at(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from cotenant.common.text import listed
@@ -53,7 +54,7 @@ class PackReason(ReasonCode):
         "it is predicted from each service alone, but under {modes} neighbours take each other's "
         "compute, which only a run of the mix can show"
     )
-    NO_PROFILE = "{service} has not been profiled"
+    UNKNOWN = "{service}: {why}"
     IMPOSSIBLE = "{service} cannot be served: {why}"
     MIX_MISSED = "{service} missed its SLO at a share of {share:.3g} under {card} ({why})"
 
@@ -105,7 +106,7 @@ def plan_fleet(
     Profiles come first. Once there are enough, the runs are the mixes that have not been verified,
     each of which lasts at least `duration_s`. Profiles that were `given_up` are not waited for.
     """
-    packer = StoredRunsPacker(catalogue, demands, cards, sources, prices, spares)
+    packer = StoredRunsPacker(catalogue, demands, cards, sources, prices, spares, given_up)
     fleets = packer.fleets()
     mark_choices(fleets)
     best = cheapest([fleet for fleet in fleets if fleet.figures["gpus"]])
@@ -116,7 +117,7 @@ def plan_fleet(
         label="predicted" if best else None,
         misses=list(dict.fromkeys(packer.misses)),
     )
-    if needed := [run for run in packer.candidates.needed_runs if run not in given_up]:
+    if needed := packer.candidates.needed_runs:
         return plan._replace(needed_runs=needed, stage="profile")
     if not best:
         reasons = dict.fromkeys(fleet.figures["reason"] for fleet in fleets)
@@ -152,7 +153,7 @@ def fleets_from_table(
 
 
 def _not_in_table(way: _Way, demands: Sequence[Demand]) -> Reason:
-    services = listed(demands[index].label for index in way.unserved[:_MOST_SPELLED_OUT])
+    services = _some([demands[index].label for index in way.unserved])
     return PackReason.IMPOSSIBLE.of(service=services, why="no row of this card is within the SLO")
 
 
@@ -167,10 +168,12 @@ class StoredRunsPacker:
         sources: Sequence[MeasurementSource],
         prices: Prices,
         spares: int,
+        given_up: Collection[NeededRun] = (),
     ) -> None:
-        self._demands, self._sources, self._spares = demands, sources, spares
+        self._demands, self._spares = demands, spares
+        self._judge = partial(judge_mix, catalogue, demands=demands, sources=sources)
         self._cards = _priced(cards, prices)
-        self.candidates = find_replicas(catalogue, demands, self._cards, sources)
+        self.candidates = find_replicas(catalogue, demands, self._cards, sources, given_up)
         self.misses: list[str] = []
 
     def fleets(self, command: str = "cotenant") -> list[Fleet]:
@@ -196,9 +199,7 @@ class StoredRunsPacker:
         while True:
             way = _packed(self._demands, cards, replicas, self._spares, splits_evenly=True)
             way.misses, way.refuting_run_ids = misses, run_ids
-            way.results = [
-                (mix, judge_mix(mix, self._demands, self._sources)) for mix, _ in way.results
-            ]
+            way.results = [(mix, self._judge(mix)) for mix, _ in way.results]
             refuted = [(mix, result) for mix, result in way.results if result and result.misses]
             if not refuted:
                 self.misses += map(str, misses)
@@ -238,8 +239,11 @@ class StoredRunsPacker:
             if all((index, name) in refusals for name in names):
                 why = "; ".join(dict.fromkeys(str(refusals[index, name]) for name in names))
                 return "misses_slo", PackReason.IMPOSSIBLE.of(service=label, why=why)
-        labels = (self._demands[index].label for index in way.unserved[:_MOST_SPELLED_OUT])
-        return "not_measured", PackReason.NO_PROFILE.of(service=listed(labels))
+        unknowns, first = self.candidates.unknowns, way.unserved[0]
+        why = next(unknowns[first, name] for name in names if (first, name) in unknowns)
+        alike = [i for i in way.unserved if any(unknowns.get((i, n)) == why for n in names)]
+        services = _some([self._demands[index].label for index in alike])
+        return "not_measured", PackReason.UNKNOWN.of(service=services, why=why)
 
 
 def fleet_run(demands: Sequence[Demand], cards: Sequence[CardType] = ()) -> str:
