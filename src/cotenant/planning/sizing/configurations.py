@@ -311,11 +311,11 @@ class Group:
 
     def replicas(self, capacity: float) -> int:
         """Return how many replicas all the models need if one replica takes the load `capacity`."""
-        return int(self.counts @ self._replicas_of_each(capacity))
+        return int(self.counts @ self.replicas_of_each(capacity))
 
     def busiest_replica(self, capacity: float) -> float:
         """Return the highest load of a replica, with each model's traffic spread evenly."""
-        loads = self.loads / self._replicas_of_each(capacity)
+        loads = self.loads / self.replicas_of_each(capacity)
         return float((np.ceil(loads) if self.work.is_closed else loads).max())
 
     def headroom_pct(self, capacity: float, replicas: int) -> float:
@@ -330,7 +330,7 @@ class Group:
             low, high = (middle, high) if fits else (low, middle)
         return round(100 * (low - 1), 2) + 0.0
 
-    def _replicas_of_each(self, capacity: float) -> NDArray[np.float64]:
+    def replicas_of_each(self, capacity: float) -> NDArray[np.float64]:
         return np.ceil(self.loads / capacity * (1 - _ROUNDING))
 
 
