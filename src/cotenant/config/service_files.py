@@ -134,8 +134,8 @@ def _as_services(rows: Collection[Row], source: str, default_model: str | None) 
         raise InputError(f"{source}: expected 1 to {MAX_SERVICES} services, got {len(rows)}")
     if isolated := [row.place for row in rows if "isolation" in row.stated]:
         raise InputError(
-            f"{isolated[0]}: isolation: only a fleet's plan takes it for each service. For a run or "
-            "a study, leave it out of the file and set the param isolation"
+            f"{isolated[0]}: isolation: only a fleet's plan takes it for each service. For a run "
+            "or a study, leave it out of the file and set the param isolation"
         )
     defaults = {"model": default_model} if default_model else {}
     return [Service.parse(defaults | row.stated, row.place) for row in rows]

@@ -4,34 +4,29 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
-from uuid import UUID
 
 import typer
 
 from cotenant.cli.options import FormatOption, write_page
+from cotenant.cli.plan.deploy import write_deployment
 from cotenant.cli.plan.shared import ReportOption, SaveOption, check_report_path, save_outputs
 from cotenant.cli.warehouse_access import find_or_import, warehouse_url
 from cotenant.common.errors import InputError
 from cotenant.common.paths import command_name
 from cotenant.common.tables.table import InputFile
+from cotenant.config.catalogue import Catalogue
 from cotenant.exchange.importers.published import published_study, sizing_tables
-from cotenant.planning.deploy.files import deployment_files
-from cotenant.planning.deploy.folder import check_folder, write_folder
+from cotenant.planning.deploy.folder import check_folder
+from cotenant.planning.report.report import SimulationReport
 from cotenant.planning.report.sizing import print_fleet
 from cotenant.planning.sizing.configurations import MeasurementSource
 from cotenant.planning.sizing.demand import MAX_SPARES, Demand, read_demands
 from cotenant.planning.sizing.fleet import size_fleet, size_from_profiles
-from cotenant.planning.sizing.layout import Mix
 from cotenant.planning.sizing.prices import Prices
-from cotenant.planning.report.report import SimulationReport
-from cotenant.config.catalogue import Catalogue
-from cotenant.common.validation import match_name
 from cotenant.planning.sizing.summary_table import read_summary
 from cotenant.planning.store.measurements import latest_measured, read_sources
 from cotenant.planning.sweep import Simulation
 from cotenant.reporting.formats import Format, print_note
-from cotenant.stack.progress import say
-from cotenant.study.report.content import run_rows
 from cotenant.warehouse.reading import connect, simulation_in
 
 _DEMAND, _SLO, _BASIS = "Demand", "SLO and price", "Measurements"
@@ -112,20 +107,12 @@ def size(
     report: ReportOption = None,
 ) -> None:
     """The devices that services need under each mode, which share a card, and what to deploy."""
-    check_report_path(report)
+    _check_outputs(report, deploy, way)
+    _check_basis(table, profiles, is_from_warehouse=bool(study or site))
     if not 0 <= min_tau_minutes <= 1e7:
         raise InputError(f"--min-tau-minutes: expected 0 or more, got {min_tau_minutes:g}")
     if not 0 <= spares <= MAX_SPARES:
         raise InputError(f"--spares: expected 0 to {MAX_SPARES}, got {spares}")
-    if way and not deploy:
-        raise InputError("--way chooses what --deploy writes, so it needs --deploy DIR")
-    if deploy:
-        check_folder(deploy)
-    if table and profiles:
-        raise InputError("--table and --profiles each stand in for the warehouse; give one")
-    if (table or profiles) and (study or site):
-        name = "--table" if table else "--profiles"
-        raise InputError(f"{name} stands in for the warehouse, so it takes no --study or --site")
     options = {"model": model, "count": count, "rate": rate, "concurrency": concurrency}
     options |= {"input_tokens": input_tokens, "output_tokens": output_tokens}
     options |= {"slo_ttft_ms": slo_ttft_ms, "slo_itl_ms": slo_itl_ms}
@@ -164,7 +151,24 @@ def size(
             f"One run that would fill the gap: {gap}"
         )
     if deploy:
-        _write_deployment(deploy, outcomes, demands, way)
+        write_deployment(deploy, outcomes, demands, way)
+
+
+def _check_outputs(report: Path | None, deploy: Path | None, way: str | None) -> None:
+    """Refuse a bad place for the report or the files, before any time is spent on the plan."""
+    check_report_path(report)
+    if deploy:
+        check_folder(deploy)
+    elif way:
+        raise InputError("--way chooses what --deploy writes, so it needs --deploy DIR")
+
+
+def _check_basis(table: str | None, profiles: Path | None, is_from_warehouse: bool) -> None:
+    if table and profiles:
+        raise InputError("--table and --profiles each stand in for the warehouse; give one")
+    if (table or profiles) and is_from_warehouse:
+        name = "--table" if table else "--profiles"
+        raise InputError(f"{name} stands in for the warehouse, so it takes no --study or --site")
 
 
 def _show_stored(
@@ -187,41 +191,7 @@ def _show_stored(
     if deploy:
         listed = stored.subject["settings"]["demand"]
         demands = [Demand.parse(each, "the stored demand") for each in listed]
-        _write_deployment(deploy, stored.fleet_outcomes, demands, way)
-
-
-def _write_deployment(
-    folder: Path, outcomes: Sequence[Outcome], demands: Sequence[Demand], way: str | None
-) -> None:
-    """Write the files of the named way, or else of the recommended one, and say how they differ."""
-    chosen = _chosen_way(outcomes, way).figures
-    mixes = [Mix.model_validate(each) for each in chosen["mixes"]]
-    fingerprints = None
-    if run_ids := chosen["run_ids"]:
-        with connect(warehouse_url()) as connection:
-            runs = run_rows(connection, list(map(UUID, run_ids)))
-        fingerprints = {str(run["run_id"]): run["fingerprints"] for run in runs}
-    deployment = deployment_files(Catalogue(), demands, mixes, chosen["label"], fingerprints)
-    write_folder(folder, deployment.files)
-    for difference in deployment.differences:
-        print_note(difference, sys.stderr)
-    say(f"Wrote the {chosen['label']} plan to {folder}. Its README.md says how to apply it.")
-
-
-def _chosen_way(outcomes: Sequence[Outcome], way: str | None) -> Outcome:
-    """Return the way that `--deploy` writes, or raise InputError if that is not clear."""
-    laid_out = {each.settings["arm"]: each for each in outcomes if each.figures.get("mixes")}
-    if not laid_out:
-        raise InputError("--deploy: no way has a layout, so there is nothing to write")
-    if way:
-        return laid_out[match_name("way with a layout", way, laid_out)]
-    recommended = [each for each in laid_out.values() if each.figures["recommended"]]
-    if len(recommended) != 1:
-        raise InputError(
-            f"--deploy: {'several ways are' if recommended else 'no way is'} recommended. Choose "
-            f"one with --way: {', '.join(laid_out)}"
-        )
-    return recommended[0]
+        write_deployment(deploy, stored.fleet_outcomes, demands, way)
 
 
 def _read_demands(file: InputFile | None, given: dict[str, Any]) -> list[Demand]:

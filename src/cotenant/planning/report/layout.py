@@ -66,11 +66,10 @@ def print_layout(fleet: FleetRow, groups: Sequence[GroupRow]) -> None:
     rows: list[list[object]] = []
     for instances, count in cards[:MAX_CARDS_SHOWN]:
         rows += [[count, "spare", *[""] * 4]] * (not instances)
-        rows += [
-            [*([count, each["mode"]] if place == 0 else ["", ""]), each["service"]]
-            + [describe_part(each), *(NumberText(f"{each[k]:.4g}") for k in ("load", "safe_load"))]
-            for place, each in enumerate(instances)
-        ]
+        for place, each in enumerate(instances):
+            card = [count, each["mode"]] if place == 0 else ["", ""]
+            loads = (NumberText(f"{load:.4g}") for load in (each["load"], each["safe_load"]))
+            rows.append([*card, each["service"], describe_part(each), *loads])
     if rows:
         print()
         print_table(["cards", "mode", "service", "part of the card", "load", "safe load"], rows)

@@ -12,7 +12,8 @@ from cotenant.planning.sizing.layout import CardType, Instance, Mix, Replica
 def mixes_of(part: Part, demands: Sequence[Demand], price_per_hour: float | None) -> list[Mix]:
     """Return the cards that hold one group's replicas. The last card may not be full."""
     config, group = part.config, part.group
-    assert part.measurement and part.safe
+    assert part.measurement
+    assert part.safe
     runs = part.measurement.runs
     is_measured = config.example.origin == "measured"
     card = CardType(

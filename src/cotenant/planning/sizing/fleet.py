@@ -1,9 +1,8 @@
 """Sizes a fleet for a whole demand under each sharing configuration, and chooses among them."""
 
 import math
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple, get_args
+from collections.abc import Iterable, Iterator, Sequence
+from typing import get_args
 
 from cotenant.common.errors import InputError
 from cotenant.common.tables.table import InputFile
@@ -136,7 +135,10 @@ def size_parts(
 
 
 def _relevant(
-    configs: Sequence[SharingConfig], groups: Sequence[Group], demands: Sequence[Demand], command: str
+    configs: Sequence[SharingConfig],
+    groups: Sequence[Group],
+    demands: Sequence[Demand],
+    command: str,
 ) -> list[SharingConfig]:
     """Return the configurations that were measured with any of the demanded models.
 
@@ -159,7 +161,9 @@ def _relevant(
             is_plain_chat = (group.goal.slo_ttft_ms or group.goal.slo_itl_ms) and not (
                 group.demand.dataset
             )
-            first = gap_run(group, None) if is_plain_chat and len(groups) == 1 else fleet_run(demands)
+            first = (
+                gap_run(group, None) if is_plain_chat and len(groups) == 1 else fleet_run(demands)
+            )
             raise NotMeasuredError(
                 f"nothing has been measured of {group.work.model or 'any model'}"
                 f"{f', only of {_listed(known)}' if known else ''}. Begin with: {command} {first}"

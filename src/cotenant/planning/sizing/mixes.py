@@ -221,7 +221,7 @@ def _counterparts(
 
 
 def _result_of(tenant: _Tenant, demand: Demand, longest_wait_ms: float) -> ServiceResult:
-    """Judge one service of a stored run by the demand's SLO, and not by the one that it ran with."""
+    """Judge one service of a stored run by the demand's SLO, whichever SLO it ran with."""
     goal = demand.goal
     if demand.rate and longest_wait_ms:
         name = "slo_ttft_ms" if tenant.part.kind == "chat" else "slo_latency_ms"

@@ -128,7 +128,9 @@ def plan_fleet(
         NeededRun(f"mix{number}", mix.card.mode, run_params(mix, demands, duration_s))
         for number, mix in enumerate(unverified, start=1)
     ]
-    return plan._replace(needed_runs=runs, stage="verify") if runs else plan._replace(label="verified")
+    return (
+        plan._replace(needed_runs=runs, stage="verify") if runs else plan._replace(label="verified")
+    )
 
 
 def fleets_from_table(

@@ -91,7 +91,7 @@ class FleetFigures(FleetAmounts, LayoutFigures):
     gpus_likely: float | None
     confidence_pct: float | None
     margin_pct: float | None
-    # The largest error of a latency or share model on which the count rests, and for which it allows.
+    # The largest error of the models on which the count rests. The count allows for it.
     error_pct: float | None
     # The most by which a packed fleet's cost can exceed the least possible.
     optimality_gap_pct: float | None

@@ -38,7 +38,11 @@ def shares(found):
 @pytest.fixture(scope="module")
 def profiles():
     first = plan()
-    assert (first.stage, first.label, figures(first)["verdict"]) == ("profile", None, "not_measured")
+    assert (first.stage, first.label, figures(first)["verdict"]) == (
+        "profile",
+        None,
+        "not_measured",
+    )
     return ran(first.needed_runs)
 
 
@@ -52,7 +56,9 @@ def test_a_plan_is_predicted_until_its_mix_has_run_at_the_planned_load(profiles,
     assert (figures(predicted)["gpus"], figures(predicted)["optimality_gap_pct"]) == (1, 0)
     [run] = predicted.needed_runs
     deployed = plan_run(Catalogue(), run.mode, run.params)
-    assert [{deployed.service_names[t.name]: t.share for t in deployed.tenants}] == shares(predicted)
+    assert [{deployed.service_names[t.name]: t.share for t in deployed.tenants}] == shares(
+        predicted
+    )
     assert {each.name: each.rate for each in deployed.params.services} == {"search": 5, "tags": 2}
 
     mix = ran([run])
