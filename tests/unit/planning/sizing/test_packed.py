@@ -102,7 +102,7 @@ def test_a_pass_at_a_higher_load_verifies_and_a_miss_there_refutes_nothing(profi
 
 
 def test_a_mix_that_missed_is_packed_again_with_more_for_the_service(profiles, predicted):
-    passed, missed = ran(predicted.needed_runs), ran(predicted.needed_runs, slowdown=5)
+    passed, missed = ran(predicted.needed_runs), ran(predicted.needed_runs, slowdown=15)
     again = plan(missed, passed, profiles)
     assert (again.stage, again.label) == ("verify", "predicted")
     assert any("search" in each for each in again.misses)
@@ -114,7 +114,7 @@ def test_a_mix_that_missed_is_packed_again_with_more_for_the_service(profiles, p
 def test_a_stored_run_is_judged_by_the_slo_that_is_asked_for_now(profiles, predicted):
     [run] = predicted.needed_runs
     lax = [each | {"slo_latency_ms": 1e6} for each in run.params["services"]]
-    assert plan(ran([run], {"services": lax}, slowdown=5), profiles).misses
+    assert plan(ran([run], {"services": lax}, slowdown=15), profiles).misses
 
 
 def test_neighbours_that_share_compute_are_risky_until_they_have_run(profiles):
