@@ -14,15 +14,23 @@ from cotenant.planning.latency.requests import Recording, Requests, ServerLimits
 
 _Floats = NDArray[np.float64]
 
-# A fit replays the requests about a thousand times, so it reads only the start of a long recording.
+# A fit replays the requests about a thousand times, so it reads only the start of a long recording,
+# and only some of many recordings. Of a closed loop it reads several requests for each user.
 _MOST_MEASURED = 1500
+_MOST_RECORDINGS = 12
+_TURNS = 4
 _LOOKAHEADS = (0.0, 0.5, 1.0)
 # The penalty on each of the model's times, in their order. Of terms that the records cannot tell
 # apart, the fit takes the one with the lowest. So what is unexplained goes to the terms that every
 # engine has, and counts as the engine's work rather than as a delay, which would build no queue.
-_PENALTIES = np.array([0.0, 0.0, 0.3, 1.0, 3.0, 3.0, 3.0, 3.0])
+_PENALTIES = np.array([0.0, 0.0, 0.3, 1.0, 3.0, 3.0, 3.0, 30.0])
 # The relative error below which a closer fit earns no more weight.
 _LEAST_SPREAD = 0.01
+# The search starts here, in multiples of the typical times.
+_START = np.array([0.5, 0.5, 0.1, 0.1, 0.0, 0.0, 0.0, 0.0])
+# Requests are compared in groups.
+_MOST_GROUPS = 12
+_LEAST_IN_GROUP = 4
 _SHORTEST_S = 1e-6
 
 
@@ -40,8 +48,8 @@ class StepModel(NamedTuple):
     token_pair_s: float = 0.0
     # A step with prompt tokens takes a slower path, such as one without a CUDA graph.
     prefill_step_s: float = 0.0
-    # This is added each time that the step's tokens double. A larger batch reads more of a mixture's
-    # experts, but ever fewer new ones.
+    # This is added each time that the step's tokens double. In a mixture of experts, a larger batch
+    # reads more experts, but ever fewer new ones.
     doubling_s: float = 0.0
     # A request spends this long outside the engine, in the network and the tokenizer.
     delay_s: float = 0.0
@@ -63,19 +71,19 @@ class StepModel(NamedTuple):
 def fit_steps(recordings: Sequence[Recording], limits: ServerLimits) -> StepModel:
     """Return the model whose replay of the recordings comes closest to their measured requests.
 
-    The timings of the other requests are never read. TTFT jumps where a queue begins, which gives
-    a search false minima. So the first pass fits only the time per token and the whole latency,
-    and the later ones add TTFT and weigh each metric by how closely it can be fitted.
+    The timings of the other requests are never read.
     """
     recordings = [recording for recording in recordings if recording.is_measured.any()]
     if not recordings:
         raise InputError("there is no measured request to fit a latency model to")
     for recording in recordings:
         _check(recording.requests, limits)
-    most = max(_MOST_MEASURED // len(recordings), 100)
-    search = _Search([_Target(recording, most) for recording in recordings], limits)
-    rough = search.rough()
-    return min((search.refined(rough, lookahead) for lookahead in _LOOKAHEADS))[1]
+    count = min(len(recordings), _MOST_RECORDINGS)
+    targets = [_Target(recording, _MOST_MEASURED // count) for recording in recordings]
+    # The choice runs evenly from the lightest load to the heaviest.
+    targets.sort(key=lambda target: float(np.mean(target.seconds[2])))
+    chosen = [targets[round(place)] for place in np.linspace(0, len(targets) - 1, count)]
+    return min(map(_Search(chosen, limits).fit, _LOOKAHEADS))[1]
 
 
 def _check(requests: Requests, limits: ServerLimits) -> None:
@@ -97,21 +105,54 @@ class _Target:
 
     def __init__(self, recording: Recording, most_measured: int) -> None:
         requests = recording.requests
+        most_measured = max(most_measured, _TURNS * (requests.concurrency or 0))
         self.measured = np.flatnonzero(recording.is_measured)[:most_measured]
         self.input_tokens = np.maximum(requests.input_tokens[self.measured], 1)
         self.gaps = np.maximum(requests.output_tokens[self.measured] - 1, 0)
-        self.seconds = self.metrics(recording.timings)
+        self.seconds = self._metrics(recording.timings)
         if not all(np.isfinite(seconds).all() for seconds in self.seconds):
             raise InputError("a measured request lacks one of its timings")
         # Later requests are replayed too, as far as they can overlap with the measured ones.
-        kept = self.measured[-1] + 1 + max(most_measured, 4 * (requests.concurrency or 0))
+        kept = self.measured[-1] + 1 + most_measured
         self.requests = Requests(*(column[:kept] for column in requests[:3]), requests.concurrency)
+        lengths = (self.input_tokens, self.input_tokens[self.gaps > 0], self.gaps)
+        self._by_length = [np.argsort(tokens, kind="stable") for tokens in lengths]
+        self._starts = [_group_starts(len(seconds)) for seconds in self.seconds]
+        # The kind of each of `errors`: three metrics, TTFT first, by three ways of grouping.
+        self.kinds = np.repeat(np.arange(9), np.repeat([len(each) for each in self._starts], 3))
+        self._measured_sums = self._sums(self.seconds)
 
-    def metrics(self, timings: Timings) -> list[_Floats]:
+    def _metrics(self, timings: Timings) -> list[_Floats]:
         """Return the measured requests' TTFT, time per token and whole latency."""
         arrival, first, end = (times[self.measured] for times in timings)
         per_token = (end - first)[self.gaps > 0] / self.gaps[self.gaps > 0]
         return [np.maximum(s, _SHORTEST_S) for s in (first - arrival, per_token, end - arrival)]
+
+    def _sums(self, metrics: list[_Floats]) -> _Floats:
+        return np.concatenate(
+            [
+                np.add.reduceat(ordered, starts)
+                for seconds, order, starts in zip(
+                    metrics, self._by_length, self._starts, strict=True
+                )
+                for ordered in (seconds, seconds[order], np.sort(seconds))
+            ]
+        )
+
+    def errors(self, timings: Timings) -> _Floats:
+        """Return the logarithm of predicted over measured, for each metric and group of requests.
+
+        Chance decides which requests share a step, so single requests cannot be compared. Groups by
+        arrival show how latency depends on load, groups by length how it depends on length, and
+        groups by rank how it is spread.
+        """
+        return np.log(self._sums(self._metrics(timings)) / self._measured_sums)
+
+
+def _group_starts(count: int) -> NDArray[np.int64]:
+    """Return where each of a few equal groups of `count` requests starts."""
+    groups = min(-(-count // _LEAST_IN_GROUP), _MOST_GROUPS)
+    return np.arange(groups) * count // max(groups, 1)
 
 
 class _Search:
@@ -120,48 +161,53 @@ class _Search:
     def __init__(self, targets: list[_Target], limits: ServerLimits) -> None:
         self._targets, self._limits = targets, limits
         self._units = _typical_times(targets, limits)
-        self._measured = [np.log(seconds) for t in targets for seconds in t.seconds]
-        self._sorted = [np.sort(logs) for logs in self._measured]
+        self._kinds = np.concatenate([target.kinds for target in targets])
+
+    def fit(self, lookahead: float) -> tuple[float, StepModel]:
+        """Return the loss and the best model with this lookahead.
+
+        TTFT jumps where a queue begins, which gives a search false minima. So the first pass all
+        but ignores it. The later ones weigh each kind of error by how small it has become.
+        """
+        point = self._descend(_START, lookahead, np.where(self._kinds < 3, 2.0, 20.0), 0.1)
+        for width in (0.1, 0.03, 0.01):
+            point = self._descend(point, lookahead, 1 / self._spreads(point, lookahead), width)
+        loss = 2 * np.log(self._spreads(point, lookahead)).sum() + np.sum((_PENALTIES * point) ** 2)
+        return float(loss), self._model(point, lookahead)
 
     def _model(self, point: _Floats, lookahead: float) -> StepModel:
-        return StepModel._make([*(point * self._units).tolist(), lookahead])
+        step_s, *others = (point * self._units).tolist()
+        return StepModel._make([max(step_s, _SHORTEST_S), *others, lookahead])
 
-    def _errors(self, point: _Floats, lookahead: float) -> list[_Floats]:
-        """Return the errors in the logarithm of each metric of each recording, in two ways.
-
-        Request by request, they show how latency depends on length and load. Rank by rank, they
-        still hold where chance decides which requests share a step.
-        """
-        from cotenant.planning.latency import step_kernel
+    def _errors(self, point: _Floats, lookahead: float) -> _Floats:
+        from cotenant.planning.latency.step_kernel import replay
 
         model = self._model(point, lookahead)
-        predicted = [
-            np.log(seconds)
-            for target in self._targets
-            for seconds in target.metrics(step_kernel.replay(model, target.requests, self._limits))
-        ]
-        return [
-            errors
-            for logs, measured, ranked in zip(predicted, self._measured, self._sorted, strict=True)
-            for errors in (logs - measured, np.sort(logs) - ranked)
-        ]
+        return np.concatenate(
+            [each.errors(replay(model, each.requests, self._limits)) for each in self._targets]
+        )
 
-    def _descend(self, start: _Floats, lookahead: float, weights: _Floats, step: float) -> _Floats:
-        """Return the point near `start` with the least weighted errors and penalties."""
+    def _spreads(self, point: _Floats, lookahead: float) -> _Floats:
+        """Return, for each error, the root mean square of the errors of its kind."""
+        squares = np.bincount(self._kinds, self._errors(point, lookahead) ** 2)[self._kinds]
+        return np.sqrt(squares / np.bincount(self._kinds)[self._kinds] + _LEAST_SPREAD**2)
+
+    def _descend(self, point: _Floats, lookahead: float, weights: _Floats, width: float) -> _Floats:
+        """Return a nearby point with less error and penalty, by non-negative Gauss-Newton steps.
+
+        A replay changes in small jumps, so slopes are taken over `width` to either side.
+        """
         from scipy.optimize import nnls
 
-        sizes = [len(logs) for logs in self._measured for _ in range(2)]
-        weights = np.repeat(weights, sizes)
-
         def residuals(point: _Floats) -> _Floats:
-            errors = weights * np.concatenate(self._errors(point, lookahead))
-            return np.concatenate([errors, _PENALTIES * point])
+            return np.concatenate([weights * self._errors(point, lookahead), _PENALTIES * point])
 
-        point, current = start, residuals(start)
-        for _ in range(12):
-            # The differences are wide, since a replay changes in small jumps.
+        current = residuals(point)
+        for _ in range(8):
+            axes = width * np.eye(len(point))
+            ends = zip(np.maximum(point - axes, 0), point + axes, strict=True)
             slopes = np.column_stack(
-                [(residuals(point + step * axis) - current) / step for axis in np.eye(len(point))]
+                [(residuals(high) - residuals(low)) / np.sum(high - low) for low, high in ends]
             )
             aim = nnls(slopes, slopes @ point - current, maxiter=1000)[0]
             tried = [point + part * (aim - point) for part in (1, 0.5, 0.25, 0.1)]
@@ -169,33 +215,15 @@ class _Search:
             gain = 1 - (errors @ errors) / max(current @ current, 1e-12)
             if gain > 0:
                 point, current = best, errors
-            if gain < 0.003:
+            if gain < 0.01:
                 break
         return point
-
-    def rough(self) -> _Floats:
-        """Return the point that best fits the time per token and the whole latency."""
-        start = np.array([0.5, 0.5, 0.1, 0.1, 0, 0, 0, 0])
-        weights = np.tile([1, 1, 10, 10, 10, 10.0], len(self._targets))
-        return self._descend(start, 0.0, weights, 0.05)
-
-    def _spreads(self, point: _Floats, lookahead: float) -> _Floats:
-        errors = self._errors(point, lookahead)
-        return np.sqrt([e @ e / max(len(e), 1) + _LEAST_SPREAD**2 for e in errors])
-
-    def refined(self, point: _Floats, lookahead: float) -> tuple[float, StepModel]:
-        """Return the loss and the model that the search reaches from `point`."""
-        for step in (0.05, 0.02, 0.01):
-            point = self._descend(point, lookahead, 1 / self._spreads(point, lookahead), step)
-        sizes = np.repeat([len(logs) for logs in self._measured], 2)
-        loss = 2 * sizes @ np.log(self._spreads(point, lookahead))
-        return float(loss + np.sum((_PENALTIES * point) ** 2)), self._model(point, lookahead)
 
 
 def _typical_times(targets: list[_Target], limits: ServerLimits) -> _Floats:
     """Return each of the model's times as it would be if it alone explained a typical latency."""
-    ttft_s, per_token_s, latency_s = (
-        np.concatenate([target.seconds[metric] for target in targets]) for metric in range(3)
+    ttft_s, per_token_s = (
+        np.concatenate([target.seconds[metric] for target in targets]) for metric in range(2)
     )
     input_tokens = np.concatenate([target.input_tokens for target in targets])
     prompt = float(np.mean(input_tokens))
