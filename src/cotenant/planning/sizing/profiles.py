@@ -113,7 +113,7 @@ def find_replicas(
     needed: dict[str, NeededRun] = {}
     findings: dict[str, list[_Finding]] = {}
     for index, demand in enumerate(demands):
-        key = demand.model_dump_json(exclude={"name", "count"})
+        key = _needs_of(demand)
         if key not in findings:
             findings[key] = [basis.finding(demand, card) for card in cards]
         for card, finding in zip(cards, findings[key], strict=True):
@@ -124,6 +124,12 @@ def find_replicas(
             elif finding.unknown:
                 found.unknowns[index, card.name] = finding.unknown
     return found._replace(needed_runs=list(needed.values()))
+
+
+def _needs_of(demand: Demand) -> str:
+    """Return all of a demand that bears on one replica, which the size of its load does not."""
+    settings = demand.model_dump_json(exclude={"name", "count", "rate", "concurrency"})
+    return f"{'open' if demand.rate else 'closed'} {settings}"
 
 
 class _Basis:
@@ -170,7 +176,7 @@ class _Basis:
         self, profile: Profile, demand: Demand, slots: int, slowdown: float
     ) -> ReplicaCapacity | Reason:
         """Return `replica_capacity`, which the modes of one device often ask for alike."""
-        key = profile, demand.model_dump_json(exclude={"name", "count"}), slots, slowdown
+        key = profile, _needs_of(demand), slots, slowdown
         if key not in self._capacities:
             arm, source = profile.arm, profile.source
             self._capacities[key] = replica_capacity(arm, source, demand, slots, slowdown)

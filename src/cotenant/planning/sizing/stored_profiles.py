@@ -125,6 +125,6 @@ def may_be_profile(run: RunFacts) -> bool:
     if not run.services:
         is_even = settings.get("load_split", EQUAL_SPLIT) == EQUAL_SPLIT
         return is_even and len(run.models) == 1 and not settings.get("trace")
-    has_one_load = not settings.get("load_factors") and settings.get("search") != "rate"
+    has_one_load = len(settings.get("load_factors") or ()) < 2 and settings.get("search") != "rate"
     has_slo = any(run.services[0].get(f"slo_{name}_ms") for name in ("ttft", "itl", "latency"))
     return len(run.services) == 1 and not (has_one_load and has_slo)

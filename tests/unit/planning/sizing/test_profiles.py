@@ -102,6 +102,7 @@ def test_a_run_of_something_else_is_no_profile(changes, own_templates):
     assert (found.replicas, asked_for(found)) == ([], [("cpu_exclusive", 1)])
 
 
+@pytest.mark.long
 def test_equal_tenants_are_a_profile_only_under_a_cap():
     params = {"site": "example", "model": "smollm2-135m", "concurrency": [2, 4, 8], "trials": 1}
     source = source_of(measured(mode, params) for mode in ("cpu_quota", "cpu_shared"))
@@ -160,7 +161,16 @@ def test_what_fits_no_share_is_refused_and_an_unknown_model_is_not():
     assert found.needed_runs == []
 
 
-@pytest.mark.parametrize("mode", ["mig", "mps", "mps_plugin", "kai", "gpushare"])
+@pytest.mark.parametrize(
+    "mode",
+    [
+        "mig",
+        *(
+            pytest.param(m, marks=pytest.mark.long)
+            for m in ("mps", "mps_plugin", "kai", "gpushare")
+        ),
+    ],
+)
 def test_every_needed_run_and_replica_on_a_gpu_can_be_planned(mode):
     options = {"demands": [QWEN | {"kind": "embedding", "slo_ttft_ms": 0, "slo_latency_ms": 900}]}
     options |= {"site": "example-gpu"}
@@ -171,6 +181,5 @@ def test_every_needed_run_and_replica_on_a_gpu_can_be_planned(mode):
         service = replica.settings | {"rate": 1, "share": replica.share}
         params = {"site": "example-gpu", "concurrency": [16], "services": [service]}
         plan = plan_run(Catalogue(), mode, params)
-        assert (
-            plan.node.mig_profiles == [replica.mig_profile.name] if mode == "mig" else plan.tenants
-        )
+        assert plan.tenants[0].share == replica.share
+        assert plan.node.mig_profiles == ([replica.mig_profile.name] if mode == "mig" else [])
