@@ -21,7 +21,8 @@ Floats = NDArray[np.float64]
 # The error that is stated where there are too few points to cross-validate. `./run bench
 # share-model` shows how many predictions from two or three shares stay within it.
 ALLOWANCE_PCT = 20.0
-_FEWEST_TO_VALIDATE = 8
+# With fewer shares, a point that is left out says little about a share that was not measured.
+_FEWEST_POINTS_TO_VALIDATE, _FEWEST_SHARES_TO_VALIDATE = 10, 4
 _ERROR_PERCENTILE = 90
 # The slowest stage sets a batch's time. This power says how sharply one takes over from another.
 _SHARPNESS = 4
@@ -71,16 +72,16 @@ class ShareModel:
         or more if the model misses one of its own points by more.
         """
         points = self._points
-        splits = [(each, points[:at] + points[at + 1 :]) for at, each in enumerate(points)]
-        inner = [
-            (point, others)
-            for point, others in splits
-            if any(each.share <= point.share for each in others)
-            and any(each.share >= point.share for each in others)
-        ]
-        if len(inner) < _FEWEST_TO_VALIDATE:
+        if (
+            len(points) < _FEWEST_POINTS_TO_VALIDATE
+            or len({each.share for each in points}) < _FEWEST_SHARES_TO_VALIDATE
+        ):
             return max(ALLOWANCE_PCT, *map(self.miss_pct, points))
-        errors = [ShareModel(others).miss_pct(point) for point, others in inner]
+        errors = []
+        for at, point in enumerate(points):
+            model = ShareModel(points[:at] + points[at + 1 :])
+            if model._least_share <= point.share <= model._most_share:
+                errors.append(model.miss_pct(point))
         return float(np.percentile(errors, _ERROR_PERCENTILE, method="weibull"))
 
     def miss_pct(self, point: SharePoint) -> float:
