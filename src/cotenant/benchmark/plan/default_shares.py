@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
-from cotenant.benchmark.plan.memory import MemoryNeed
+from cotenant.benchmark.plan.memory import DoesNotFitError, MemoryNeed
 from cotenant.benchmark.plan.mig_layouts import layout_for, memory_share
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.serving import size_for_load
@@ -24,7 +24,7 @@ Granted = Callable[[RunPlan], Sequence[int]]
 def with_default_shares(plan: RunPlan, granted: Granted) -> RunPlan:
     """Return the plan with the param `share` set, if equal shares would not hold its services.
 
-    Raise `InputError`, with what each service needs, if no shares that the mode can give would.
+    Raise `DoesNotFitError`, with what each needs, if no shares that the mode can give would.
     """
     params = plan.params
     is_open = params.share == EQUAL_SHARES and not all(e.share for e in params.tenant_services)
@@ -36,16 +36,18 @@ def with_default_shares(plan: RunPlan, granted: Granted) -> RunPlan:
         return plan if shares == tenant_shares(params) else _with_params(plan, share=shares)
     if not plan.on_gpu and plan.mode.memory_share != "ceiling":
         return plan  # Nothing holds these tenants to their shares of the host's memory.
-    raise InputError(f"services: {_why_unfit(plan)}. {_advice(plan, granted)}")
+    raise DoesNotFitError(f"services: {_why_unfit(plan)}. {_advice(plan, granted)}")
 
 
 def memory_needs(plan: RunPlan) -> list[MemoryNeed]:
     """Return the memory that each tenant of a device needs, whatever its share."""
-    kind, plans = plan.mode.device_kind, map(plan.for_tenant_at, range(plan.params.tenants))
-    return [
-        size_for_load(own.params, own.workload, own.engine, plan.suite, kind, slots)[1]
-        for own, slots in zip(plans, most_concurrency(plan.params), strict=True)
-    ]
+    return [memory_need(plan, *each) for each in enumerate(most_concurrency(plan.params))]
+
+
+def memory_need(plan: RunPlan, index: int, slots: int) -> MemoryNeed:
+    """Return the memory that the tenant at `index` needs to work on `slots` requests at once."""
+    own, kind = plan.for_tenant_at(index), plan.mode.device_kind
+    return size_for_load(own.params, own.workload, own.engine, plan.suite, kind, slots)[1]
 
 
 def spread(least_pct: Sequence[int], stated: Sequence[float | None]) -> list[float] | None:
@@ -101,14 +103,26 @@ def _choose(plan: RunPlan, granted: Granted) -> list[float] | None:
         0 if share else need.to_grant_mib
         for need, share in zip(memory_needs(plan), stated, strict=True)
     ]
+
+    def granted_for(shares: list[float]) -> Sequence[int]:
+        try:
+            return granted(_with_params(plan, share=shares))
+        except InputError as error:
+            if shares == equal:
+                raise
+            # The services need these shares, and the mode's options rule them out.
+            raise DoesNotFitError(str(error)) from None
+
     if plan.mode.shares == "mig_profiles":
-        is_enough = _layout_holds(device, equal, needs_mib)
-        return equal if is_enough else mig_shares(device, needs_mib, stated)
+        if _layout_holds(device, equal, needs_mib):
+            return equal
+        shares = mig_shares(device, needs_mib, stated)
+        return shares if shares and granted_for(shares) else None
 
     def too_small(shares: list[float]) -> list[bool]:
         nominal = [share * device.memory_mib + ROUNDING for share in shares]
         holds = all(mib >= need for mib, need in zip(nominal, needs_mib, strict=True))
-        given = granted(_with_params(plan, share=shares)) if holds else nominal
+        given = granted_for(shares) if holds else nominal
         return [mib < need for mib, need in zip(given, needs_mib, strict=True)]
 
     if not any(too_small(equal)):

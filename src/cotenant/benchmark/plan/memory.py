@@ -7,6 +7,7 @@ refuses a share that a user has stated, and the ample one sizes a share that cot
 import math
 from typing import NamedTuple
 
+from cotenant.common.errors import InputError
 from cotenant.config.services import Kind
 from cotenant.config.templates import DeviceKind
 
@@ -24,6 +25,10 @@ _KNOWN_STEP_MIB, _KNOWN_STEP_TOKENS, _KNOWN_WEIGHTS_MIB = 2171, 8192, 45834
 _SAMPLER_MIB_PER_SEQUENCE = {"chat": 10, "transcription": 2}
 # A process's own code and buffers on a CPU.
 _LLAMACPP_MIB, _PYTORCH_MIB = 256, 1024
+
+
+class DoesNotFitError(InputError):
+    """The tenants are valid, but their device or their shares do not hold their memory."""
 
 
 class MemoryNeed(NamedTuple):

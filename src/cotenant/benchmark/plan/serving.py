@@ -12,9 +12,14 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field
 
-from cotenant.benchmark.plan.memory import CONTEXT_MIB, MemoryNeed, job_memory, working_memory_mib
+from cotenant.benchmark.plan.memory import (
+    CONTEXT_MIB,
+    DoesNotFitError,
+    MemoryNeed,
+    job_memory,
+    working_memory_mib,
+)
 from cotenant.benchmark.plan.shares import Grant, Portion
-from cotenant.common.errors import InputError
 from cotenant.common.input_files import parse_mapping
 from cotenant.common.paths import bundled_dir
 from cotenant.common.validation import Model
@@ -330,11 +335,9 @@ def size_for_load(
     )
     if device_kind == "cpu":
         return serving, need
-    # A run of chat models alone leaves the room for the CUDA context to `memory_use`.
-    reserved_mib = CONTEXT_MIB if params.services or not is_chat else 0
     return (
         serving.model_copy(update={"kv_cache_tokens": tokens, "kv_cache_bytes": size_bytes}),
-        need._replace(memory_use=params.memory_use, reserved_mib=reserved_mib),
+        need._replace(memory_use=params.memory_use, reserved_mib=CONTEXT_MIB),
     )
 
 
@@ -349,7 +352,7 @@ def size_engine(
 ) -> Serving:
     """Return the context, batch and memory sizes for one tenant's engine.
 
-    Raise `InputError` if the weights and the KV cache do not fit in the tenant's share.
+    Raise `DoesNotFitError` if the weights and the KV cache do not fit in the tenant's share.
     """
     device_kind: DeviceKind = "gpu" if grant.memory_seen_mib else "cpu"
     serving, need = size_for_load(
@@ -395,7 +398,7 @@ def _require_room(
     if budget_mib < int(need.memory_use * granted_mib):
         basis = f" ({granted_mib}, less {need.reserved_mib} for its CUDA context)"
     weights_fit = need.least_mib - need.kv_cache_mib < budget_mib
-    raise InputError(
+    raise DoesNotFitError(
         f"{name} does not fit: {takes}, but a share of {portion.share:.3g} gives its engine "
         f"{budget_mib} MiB{basis if budget_mib < granted_mib else ''}"
         + _cache_advice(params, suite, engine, portion, weights_fit)

@@ -42,6 +42,13 @@ def test_the_engines_memory_follows_what_the_tenant_sees(mode, fraction, sms, co
     assert list(run_plan.share_meanings(tenant).values()) == [compute, memory]
 
 
+def test_a_small_share_leaves_room_for_the_cuda_context_with_or_without_services():
+    service = {"model": "smollm2-135m", "engine": "vllm"}
+    for given in (service, {"services": [service | {"count": 2}]}):
+        tenant = gpu_plan("hami", share=0.05, **given).tenants[0]
+        assert (tenant.grant.memory_mib, tenant.serving.memory_budget_mib) == (2048, 2048 - 768)
+
+
 def test_an_option_changes_what_a_share_means():
     run_plan = gpu_plan("hami", **{"Core-Limit": "True"})
     assert run_plan.share_meanings(run_plan.tenants[0])["compute_share"] == "ceiling"
