@@ -116,6 +116,10 @@ COMMANDS = {
         "exchange",
         "Store results that were measured elsewhere. Importing twice changes nothing.",
     ),
+    "plan fit": (
+        "plan.fit",
+        "Say whether models fit on one GPU, with each one's share and flags. Needs no stack.",
+    ),
     "plan place": (
         "plan.place",
         "Simulate how much of a cluster's GPUs each placement policy puts to use.",

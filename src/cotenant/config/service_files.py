@@ -20,7 +20,7 @@ from cotenant.config.services import MAX_SERVICES, Service
 
 logger = logging.getLogger(__name__)
 _YAML_SUFFIXES = (".yaml", ".yml", ".json")
-_SUFFIXES = (*_YAML_SUFFIXES, ".csv", ".tsv")
+SUFFIXES = (*_YAML_SUFFIXES, ".csv", ".tsv")
 # A file with another suffix, such as a pipe, is YAML if it starts like this.
 _YAML_START = re.compile(r"(\s|#.*\n)*+(---|- |\{|\[\s*\{|services:)")
 
@@ -75,7 +75,7 @@ def given_services(
         value = parse_yaml(value, "services")  # A form's text box gives the list as text.
     if not isinstance(value, str):
         return _as_services(list(_listed_rows(value, "services")), "services", default_model)
-    files = catalogue.files_in("services", *_SUFFIXES)
+    files = catalogue.files_in("services", *SUFFIXES)
     stem = value.strip().lower().removesuffix(_suffix(value.strip()))
     path = files[match_name("file of services", stem, files)]
     services, ignored = read_services(str(path), read_limited(path), default_model)
@@ -85,7 +85,7 @@ def given_services(
 
 
 def service_file_names(catalogue: Catalogue) -> list[str]:
-    return sorted(catalogue.files_in("services", *_SUFFIXES))
+    return sorted(catalogue.files_in("services", *SUFFIXES))
 
 
 def read_services(
@@ -126,7 +126,7 @@ def read_rows(
 
 
 def _suffix(name: str) -> str:
-    return suffix if (suffix := PurePath(name).suffix.lower()) in _SUFFIXES else ""
+    return suffix if (suffix := PurePath(name).suffix.lower()) in SUFFIXES else ""
 
 
 def _as_services(rows: Collection[Row], source: str, default_model: str | None) -> list[Service]:

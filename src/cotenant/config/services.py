@@ -21,6 +21,7 @@ Kind = Literal["chat", "embedding", "rerank", "transcription", "batch"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 MAX_SERVICES = 32
 MAX_INPUTS = 1024
+MAX_CONCURRENCY = 4096
 
 _SLO_OF_ANY_SERVER = ("slo_latency_ms", "slo_percentile")
 # The settings that describe the requests and the SLO of each kind. A run has a param of each name.
@@ -98,7 +99,7 @@ class Service(Model):
     count: Annotated[int, Field(ge=1, le=1_000_000), WHOLE] = 1
     # The load and the share are those of each copy.
     rate: Rate | None = None
-    concurrency: Annotated[int, Field(ge=1, le=4096), WHOLE] | None = None
+    concurrency: Annotated[int, Field(ge=1, le=MAX_CONCURRENCY), WHOLE] | None = None
     # The gamma shape of the gaps between requests. 1 is Poisson, and lower is burstier.
     burstiness: Burstiness | None = None
     share: Annotated[float, Field(gt=0, le=1), NUMBER] | None = None

@@ -1,5 +1,6 @@
 """Capacity planning: how many GPUs a workload needs, and how to schedule it on them.
 
+- `fit` says whether models fit in the memory of one GPU, which `cards` describes as a site.
 - `sizing` counts the GPUs that a set of services needs.
 - `placement` simulates scheduling policies for pods that share GPUs.
 - `queueing` simulates a job queue that sends its overflow to the cloud.

@@ -1,8 +1,6 @@
 """A model's kind, weights, KV cache and context, from made-up configs and headers."""
 
-import csv
 import math
-from pathlib import Path
 
 import pytest
 
@@ -12,7 +10,8 @@ from cotenant.config.hub.kinds import context_tokens, detect_kind, needs_own_cod
 from cotenant.config.hub.kv_cache import kv_cache
 from cotenant.config.hub.names import parse_model_name
 from cotenant.config.hub.weights import gguf_mib, weights_mib
-from tests.support.model_hub import decoder_config, decoder_tensors, model_files, plain, safetensors
+from tests.support.measured_models import MEASURED, dense, measured_weights_gib
+from tests.support.model_hub import decoder_config, model_files, safetensors
 
 MIB = 2**20
 # A 16-bit tensor of 64 MiB, and the bytes a token in one layer of `decoder_config()`.
@@ -192,51 +191,10 @@ def test_a_damaged_file_is_named(name, content, cause):
         facts(**{name: content})
 
 
-def fp8(name, rows, columns):
-    return {f"{name}.weight": ("F8_E4M3", rows, columns), f"{name}.weight_scale": ("BF16", rows, 1)}
-
-
-def dense(*sizes, linear=plain, more=None, **settings):
-    config = decoder_config(*sizes, head_dim=128, **settings)
-    return config, decoder_tensors(config, linear) | (more or {})
-
-
-def gpt_oss(layers, experts):
-    config = decoder_config(layers, 2880, 64, 8, 2880, 201_088, head_dim=64)
-    tensors = decoder_tensors(config, feed_forward=False)
-    for layer in range(layers):
-        for name, rows in (("gate_up_proj", 5760), ("down_proj", 2880)):
-            start = f"model.layers.{layer}.mlp.experts.{name}"
-            tensors[f"{start}_blocks"] = ("U8", experts, rows, 90, 16)
-            tensors[f"{start}_scales"] = ("U8", experts, rows, 90)
-            tensors[f"{start}_bias"] = ("BF16", experts, rows)
-    return config | {"quantization_config": {"quant_method": "mxfp4"}}, tensors
-
-
-# The shapes of the measured models, without their norms. Mistral's vision encoder is one tensor.
-MEASURED = {
-    "gpt-oss-20b (MoE)": lambda: gpt_oss(24, 32),
-    "gpt-oss-120b (MoE)": lambda: gpt_oss(36, 128),
-    "Llama-3.3-70B-FP8": lambda: dense(80, 8192, 64, 8, 28672, 128_256, linear=fp8),
-    "Llama-3.1-8B": lambda: dense(32, 4096, 32, 8, 14336, 128_256),
-    "Qwen3-0.6B": lambda: dense(28, 1024, 16, 8, 3072, 151_936, tie_word_embeddings=True),
-    "Qwen3-32B": lambda: dense(64, 5120, 64, 8, 25600, 151_936),
-    "Mistral-Small-3.2-24B": lambda: dense(
-        40, 5120, 32, 8, 32768, 131_072, more={"vision": ("BF16", 24, 16, 1024, 1024)}
-    ),
-}
-
-
 def test_weights_are_within_one_percent_of_what_vllm_took():
-    path = Path(__file__).resolve().parents[4] / "shared" / "data" / "vllm-memory" / "h100.csv"
-    if not path.is_file():
-        pytest.skip("vLLM's measured memory is not in ../shared/data/vllm-memory")
-    rows = list(csv.DictReader(path.read_text().splitlines()))
-    assert {row["model"] for row in rows} == MEASURED.keys()
-    for row in rows:
-        gib = weights_mib(facts(*MEASURED[row["model"]]()), "chat") / 1024
-        measured = float(row["weights_gib"]) * int(row["tensor_parallel"])
-        assert gib == pytest.approx(measured, rel=0.01), row["model"]
+    for model, measured_gib in measured_weights_gib():
+        gib = weights_mib(facts(*MEASURED[model]()), "chat") / 1024
+        assert gib == pytest.approx(measured_gib, rel=0.01), model
 
 
 def test_the_bundled_qwen_has_the_sizes_of_its_shape(catalogue):

@@ -52,6 +52,14 @@ def plan_run(catalogue: Catalogue, mode_name: str, given: Mapping[str, Any]) -> 
     Raise `InputError` if the run cannot fit its site, or needs a consent that the site has not
     given.
     """
+    plan = plan_without_tenants(catalogue, mode_name, given)
+    _check_load(plan)
+    _check_consent(plan)
+    return with_tenants(plan)
+
+
+def plan_without_tenants(catalogue: Catalogue, mode_name: str, given: Mapping[str, Any]) -> RunPlan:
+    """Return a run's plan with its params and models resolved, before the device is divided."""
     mode = catalogue.get(Mode, mode_name)
     common, options = split_options(mode, given)
     params = with_canonical_probes(catalogue, resolve_params(catalogue, mode, common))
@@ -99,9 +107,7 @@ def plan_run(catalogue: Catalogue, mode_name: str, given: Mapping[str, Any]) -> 
         raise InputError(f"the site {site.name} cannot run {mode.name}: {gap}")
     plan = _with_loaded_sizes(plan)
     _check_fit(plan)
-    _check_load(plan)
-    _check_consent(plan)
-    return with_tenants(plan)
+    return plan
 
 
 def site_gap(site: Site, mode: Mode) -> str | None:
