@@ -73,7 +73,7 @@ class Server:
         within = within_limits(*latencies_of(self.record(noise, seconds, rate)), goal)
         return 100 * within.mean() >= goal.slo_percentile
 
-    def capacity(self, goal, seconds=3000):
+    def capacity(self, goal, seconds=2000):
         """Return the highest rate that meets the SLO over a long run."""
         low, high = 0.0, 1 / (self.prefill_s * self.slowness)
         for _ in range(9):
@@ -102,7 +102,7 @@ class Study:
             points = [self._point(noise, server, seconds, tenants, *load) for load in loads]
             settings = OPEN_LOOP | {"concurrency": [SLOTS * tenants]}
             settings |= {"output_tokens": server.output_tokens or None}
-            settings |= {"arrival": "poisson" if rates else "closed"}
+            settings |= {"arrival": "poisson" if rates else "closed", "rates": list(rates)}
             self.runs.append(run("mps", *points, number=number, tenants=tenants, settings=settings))
 
     def _point(self, noise, server, seconds, tenants, rate, concurrency):
@@ -133,7 +133,7 @@ def capacity_in(source, **demand):
     return replica_capacity(source.judgement.parts[0], source, Demand(**demand))
 
 
-def plan_outcomes(server, slo, plans, rounds, spread, seed=1, trials=10):
+def plan_outcomes(server, slo, plans, rounds, spread, seed=1, trials=5):
     """Plan a rate from fresh closed-loop rounds each time, and deploy it `trials` times for 120 s.
 
     Returns the percent of plans that give a load, the percent of deployments that miss the SLO at

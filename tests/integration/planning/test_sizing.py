@@ -8,7 +8,7 @@ import pytest
 from cotenant.benchmark.metrics.pod_output import Sample
 from cotenant.common.errors import InputError
 from cotenant.common.paths import bundled_dir
-from cotenant.planning.store.measurements import read_behaviours
+from cotenant.planning.store.measurements import read_behaviours, read_sources
 from cotenant.stack.state import WAREHOUSE_ROLE
 from cotenant.study.store.studies import open_study
 from cotenant.warehouse.connection import engine_at
@@ -71,6 +71,27 @@ def test_a_rate_is_refused_until_a_run_has_measured_it(cotenant, study, engine):
     [row] = [row for row in json.loads(out) if row["recommended"]]
     assert (code, row["gpus_likely"], row["run_ids"]) == (0, 2, [str(attempt.run_id)])
     assert (row["gpus"], row["margin_pct"], row["confidence_pct"]) == (5, 50, None)
+
+
+def test_a_runs_records_are_read_with_the_limits_of_its_servers(analyst, study, rows):
+    with connect(analyst) as connection:
+        [source] = read_sources(connection, [study], None)
+    [run, *_] = next(arm for arm in source.judgement.arms if arm.mode == "mps").runs
+    limits, recordings = source.recordings(run, run.points)
+    assert limits.max_sequences == max(run.settings["concurrency"]) // run.tenants
+    assert len(recordings) == len(run.points) * run.tenants
+    for (point_id, tenant), (requests, timings, is_measured) in recordings.items():
+        stored = rows(
+            "SELECT * FROM results.requests WHERE point_id = %s AND tenant = %s ORDER BY start_ns",
+            point_id,
+            tenant,
+        )
+        latencies = timings.latencies(requests.output_tokens)
+        assert latencies.ttft_ms == pytest.approx([row["ttft_ms"] for row in stored])
+        assert latencies.latency_ms == pytest.approx([row["latency_ms"] for row in stored])
+        starts_s = [(row["start_ns"] - stored[0]["start_ns"]) / 1e9 for row in stored]
+        assert requests.arrival_s == pytest.approx(starts_s)
+        assert (requests.concurrency > 0, is_measured.all()) == (True, True)
 
 
 def test_the_slowdown_is_that_of_the_comparison_at_equal_load_per_tenant(behaviours, study, rows):

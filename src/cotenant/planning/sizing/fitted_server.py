@@ -29,6 +29,9 @@ from cotenant.study.verdict.wording import Reason, ReasonCode, causes
 _LATENCIES = ("ttft_p50_ms", "itl_p50_ms", "latency_p50_ms")
 # A round's slowdown is sought between this factor and its inverse, to within the second number.
 _FURTHEST, _RESOLUTION = 16, 0.002
+# A check sees only the traffic that was measured, and the model errs more on any other. With this
+# least error, the simulated servers of `./run bench sizing-error simulated` keep their confidence.
+_LEAST_ERROR_PCT = 12
 
 
 class NoModel(ReasonCode):
@@ -39,16 +42,23 @@ class NoModel(ReasonCode):
     MOST_FITS_FAILED = "in {failed} of {rounds} rounds, {why}"
 
 
-@dataclass(frozen=True)
-class FittedServer:
-    """A checked latency model of a configuration's servers, and how much its rounds differed."""
+class RoundFit(NamedTuple):
+    """One round's fit that passed its check, with what it was fitted to."""
 
-    # Of the rounds' fits that passed, the one with the median error, and what it was fitted to.
     fit: Fit
     recordings: Sequence[Recording]
+    # The slowdown that gives this model the mean speed of all the rounds.
+    slowdown: float
+
+
+@dataclass(frozen=True)
+class FittedServer:
+    """The checked latency models of a configuration's servers, and how much its rounds differed."""
+
+    fits: Sequence[RoundFit]
     limits: ServerLimits
-    # For each round, how many times as long as this model its slowest tenant took. Rounds whose own
-    # fit failed count too, since to leave them out would keep only the lucky ones.
+    # For each round, how many times as long as the rounds' mean its slowest tenant took. Rounds
+    # whose own fit failed count too, since to leave them out would keep only the lucky ones.
     slowdowns: Sequence[float]
     # The mean error of the fits that passed, as the slowdown that covers it.
     error_pct: float
@@ -57,22 +67,17 @@ class FittedServer:
     requests: int
 
     @property
-    def likely_slowdown(self) -> float:
-        """The slowdown of the model that about half of all deployments exceed."""
-        return geometric_mean(self.slowdowns)
-
-    @property
     def allowance(self) -> float:
-        """How many times slower than `likely_slowdown` a plan takes a new deployment to be.
+        """How many times slower than the rounds' mean a plan takes a new deployment to be.
 
         The variation between deployments and the model's error are independent, so their logarithms
         add in quadrature.
         """
         variation = 1 + MARGIN_PCT / 100
         if len(self.slowdowns) > 1:
-            bound = prediction_bound(self.slowdowns, CONFIDENCE_PCT / 100, upper=True)
-            variation = bound / self.likely_slowdown
-        return math.exp(math.hypot(math.log(variation), math.log1p(self.error_pct / 100)))
+            variation = prediction_bound(self.slowdowns, CONFIDENCE_PCT / 100, upper=True)
+        error = math.log1p(max(self.error_pct, _LEAST_ERROR_PCT) / 100)
+        return math.exp(math.hypot(math.log(variation), error))
 
 
 class _Round(NamedTuple):
@@ -115,22 +120,31 @@ def _fit_rounds(arm: Arm, source: MeasurementSource) -> FittedServer | Reason:
     if 2 * len(failures) > len(rounds):
         counts = {"failed": len(failures), "rounds": len(rounds)}
         return NoModel.MOST_FITS_FAILED.of(why=failures[0], **counts) if rounds[1:] else failures[0]
-    passed = sorted((each for each in rounds if each.fit.passes), key=_error_pct)
-    _, records, fit = passed[len(passed) // 2]
-    assert fit.model
+    models = {n: model for n, each in enumerate(rounds) if (model := _passing_model(each.fit))}
+    has_neighbours, ruler = arm.tenants != 1, next(iter(models.values()))
+    # One model measures the speed of every round, so that the rounds can be compared.
+    slowdowns = np.array([_slowdown_of_round(ruler, each, has_neighbours) for each in rounds])
+    slowdowns /= geometric_mean(slowdowns)
+    fits = [
+        RoundFit(
+            rounds[n].fit,
+            list(rounds[n].records.recordings.values()),
+            _slowdown_of_round(model, rounds[n], has_neighbours) / float(slowdowns[n]),
+        )
+        for n, model in models.items()
+    ]
     return FittedServer(
-        fit,
-        list(records.recordings.values()),
-        records.limits,
-        [_slowdown_of_round(fit.model, each, has_neighbours=arm.tenants != 1) for each in rounds],
-        fmean(map(_error_pct, passed)),
+        fits,
+        rounds[0].records.limits,
+        slowdowns.tolist(),
+        fmean(each.fit.error_pct or 0 for each in fits),
         frozenset(point.point_id for each in rounds for point in each.points),
         sum(int(r.is_measured.sum()) for each in rounds for r in each.records.recordings.values()),
     )
 
 
-def _error_pct(measured: _Round) -> float:
-    return measured.fit.error_pct or 0
+def _passing_model(fit: Fit) -> LatencyModel | None:
+    return fit.model if fit.passes else None
 
 
 def _excluding_flags(points: Sequence[PointFacts], readings: Readings) -> set[str]:

@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import geometric_mean
+from typing import NamedTuple
 
 import numpy as np
 
 from cotenant.config.params import Goal
+from cotenant.planning.latency.fitting import Fit
 from cotenant.planning.latency.requests import ServerLimits
 from cotenant.planning.latency.traffic import Traffic, highest_load, predict, refusal
 from cotenant.planning.sizing.capacity import (
@@ -147,6 +149,23 @@ def replica_capacity(
     return estimator.why_unsafe(capacity, capacity.safe_load) or capacity
 
 
+class _Model(NamedTuple):
+    """One round's fit, set to the traffic, the limits and the likely speed of a new replica."""
+
+    server: FittedServer
+    fit: Fit
+    traffic: Traffic
+    limits: ServerLimits
+    slowdown: float
+
+    def highest_load(self, goal: Goal, factor: float = 1) -> float:
+        """Return the highest load of a replica that is `factor` times slower than is likely."""
+        return highest_load(self.fit, self.traffic, goal, self.limits, self.slowdown * factor)
+
+    def predict(self, load: float, factor: float = 1) -> Latencies:
+        return predict(self.fit, self.traffic, load, self.limits, self.slowdown * factor)
+
+
 class CapacityEstimator:
     """Estimates one replica's capacity for some work and SLO, from one study of one arm."""
 
@@ -208,11 +227,12 @@ class CapacityEstimator:
 
         They come from the model. Without one they are interpolated between two passing loads.
         """
-        if isinstance(self._modelled, Reason) or isinstance(server := self._server, Reason):
+        if isinstance(self._modelled, Reason) or isinstance(model := self._model, Reason):
             return {name: self.rounds.at(load, name) for name in _PREDICTED}
+        server = model.server
         factors = (1, 1 / server.allowance, server.allowance)
         ends = [
-            _summary(self._predict(server, load, factor), self._goal)
+            _summary(model.predict(load, factor), self._goal)
             for factor in factors[: 3 if len(server.slowdowns) > 1 else 1]
         ]
         return {name: Range(*(end[name] for end in ends)) for name in _PREDICTED}
@@ -284,31 +304,36 @@ class CapacityEstimator:
         return [str(run.run_id) for run in succeeded(self._arm).runs]
 
     @cached_property
-    def _server(self) -> FittedServer | Reason:
-        """The latency model, or why none can answer for the work."""
+    def _model(self) -> _Model | Reason:
+        """The latency model that answers for the work, or why none can.
+
+        The rounds' fits differ by chance, so the one with the median capacity answers.
+        """
         if not can_be_modelled(self._measured, self._work):
             return CapacityReason.OTHER_WORK.of()
         if isinstance(server := fitted_server(self._arm, self._source), Reason):
             return server
-        if (self._slots or 0) > (slots := server.limits.max_sequences) and not self._work.is_closed:
+        slots = server.limits.max_sequences
+        if (self._slots or 0) > slots and not self._work.is_closed:
             return CapacityReason.MORE_SLOTS.of(measured=slots, wanted=self._slots)
-        return refusal(server.fit, self._traffic(server)) or server
-
-    def _traffic(self, server: FittedServer) -> Traffic:
-        return Traffic.recorded(server.recordings, self._work.burstiness)
-
-    def _limits(self, server: FittedServer) -> ServerLimits:
-        slots = min(self._slots or math.inf, server.limits.max_sequences)
-        return server.limits._replace(max_sequences=int(slots))
-
-    def _highest_load(self, server: FittedServer, goal: Goal, factor: float) -> float:
-        """Return the highest load of a deployment that is `factor` times slower than is likely."""
-        slowdown = self._slowdown * server.likely_slowdown * factor
-        return highest_load(server.fit, self._traffic(server), goal, self._limits(server), slowdown)
-
-    def _predict(self, server: FittedServer, load: float, factor: float) -> Latencies:
-        slowdown = self._slowdown * server.likely_slowdown * factor
-        return predict(server.fit, self._traffic(server), load, self._limits(server), slowdown)
+        limits = server.limits._replace(max_sequences=min(self._slots or slots, slots))
+        models = [
+            _Model(
+                server,
+                fit,
+                Traffic.recorded(recordings, self._work.burstiness),
+                limits,
+                self._slowdown * slowdown,
+            )
+            for fit, recordings, slowdown in server.fits
+        ]
+        refusals = [refusal(each.fit, each.traffic) for each in models]
+        usable = [each for each, why in zip(models, refusals, strict=True) if not why]
+        if not usable:
+            return next(filter(None, refusals))
+        return sorted(usable, key=lambda each: each.highest_load(self._goal))[
+            (len(usable) - 1) // 2
+        ]
 
     @cached_property
     def _modelled(self) -> ReplicaCapacity | Reason:
@@ -316,25 +341,26 @@ class CapacityEstimator:
         misses = [self._miss_of(curve) for curve in self.rounds.curves]
         if not min(misses):
             return self._lowest_load_failed()
-        if isinstance(server := self._server, Reason):
-            return server
-        if not (safe := self._highest_load(server, self._goal, server.allowance)):
-            return self._too_slow(server)
+        if isinstance(model := self._model, Reason):
+            return model
+        server = model.server
+        if not (safe := model.highest_load(self._goal, server.allowance)):
+            return self._too_slow(model)
         safe = min(safe, self._ceiling(server))
         if not 0 < safe < min(misses):
             return CapacityReason.MODEL_OVERRULED.of(load=self._in_words(min(misses)))
-        likely = self._highest_load(server, self._goal, 1)
-        has_limit = min(misses) < math.inf or self._is_limited(server, likely)
+        likely = model.highest_load(self._goal)
+        has_limit = min(misses) < math.inf or self._is_limited(model, likely)
         # A closed loop's capacity is a whole request below its miss.
         likely = geometric_mean(min(likely, miss - self._work.is_closed) for miss in misses)
         likely = max(safe, math.floor(likely + 1e-9) if self._work.is_closed else likely)
         if len(server.slowdowns) > 1:
-            most = min(self._highest_load(server, self._goal, 1 / server.allowance), max(misses))
+            most = min(model.highest_load(self._goal, 1 / server.allowance), max(misses))
             load = SafeLoad(safe, confidence_pct=CONFIDENCE_PCT)
             capacity = Range(likely, safe, max(likely, most) if has_limit else None)
         else:
             load, capacity = SafeLoad(safe, margin_pct=MARGIN_PCT), Range(likely)
-        caveats = list(dict.fromkeys([*self._model_caveats(server), *self._caveats(load)]))
+        caveats = list(dict.fromkeys([*self._model_caveats(model), *self._caveats(load)]))
         return ReplicaCapacity(load, capacity, has_limit, server.error_pct, self._run_ids, caveats)
 
     @cached_property
@@ -374,20 +400,20 @@ class CapacityEstimator:
                 ceiling = min(ceiling, max(fitted))
         return ceiling
 
-    def _is_limited(self, server: FittedServer, load: float) -> bool:
+    def _is_limited(self, model: _Model, load: float) -> bool:
         """Tell whether the SLO or saturation ends the model's loads, and not the measurements."""
-        seen = server.fit.seen
-        is_full = seen and seen.concurrency >= self._limits(server).max_sequences
+        seen = model.fit.seen
+        is_full = seen and seen.concurrency >= model.limits.max_sequences
         if seen and is_full and seen.utilisation >= _NEARLY_SATURATED and not self._work.is_closed:
             return True
-        return load < min(self._highest_load(server, Goal(), 1), self._ceiling(server))
+        return load < min(model.highest_load(Goal()), self._ceiling(model.server))
 
-    def _too_slow(self, server: FittedServer) -> Reason:
+    def _too_slow(self, model: _Model) -> Reason:
         """Say which limit the model misses by most at the lightest load, and by how much."""
-        is_near = bool(self._highest_load(server, self._goal, 1))
-        factor = server.allowance if is_near else 1
-        lightest = _LIGHT_LOAD * self._highest_load(server, Goal(), factor)
-        latencies = self._predict(server, 1 if self._work.is_closed else lightest, factor)
+        is_near = bool(model.highest_load(self._goal))
+        factor = model.server.allowance if is_near else 1
+        lightest = _LIGHT_LOAD * model.highest_load(Goal(), factor)
+        latencies = model.predict(1 if self._work.is_closed else lightest, factor)
         limits = self._goal.limits_ms
         tails = {name: _known_tail(latencies, name, self._goal) or 0 for name in limits}
         worst = max(limits, key=lambda name: tails[name] / limits[name])
@@ -399,22 +425,22 @@ class CapacityEstimator:
             limit_ms=limits[worst],
         )
 
-    def _model_caveats(self, server: FittedServer) -> Iterator[str]:
+    def _model_caveats(self, model: _Model) -> Iterator[str]:
         """Yield a caveat for each way in which the model goes beyond the traffic measured."""
         measured, work = self._measured, self._work
         if measured.is_closed and not work.is_closed:
             yield (
                 "it was measured only in a closed loop, so its queueing at a rate is predicted, "
-                f"for servers that work on {self._limits(server).max_sequences} requests at once"
+                f"for servers that work on {model.limits.max_sequences} requests at once"
             )
         elif measured.burstiness != work.burstiness:
             yield f"its latency at a burstiness of {work.burstiness:g} is predicted, not measured"
         if not covers(measured, work._replace(burstiness=measured.burstiness)):
             yield "your requests are shorter than those measured, and are sized as those"
         rank = self._goal.slo_percentile
-        if server.requests < (needed := requests_needed(rank)):
+        if (requests := model.server.requests) < (needed := requests_needed(rank)):
             yield (
-                f"its latency model rests on {server.requests} requests, and a p{rank:g} needs "
+                f"its latency model rests on {requests} requests, and a p{rank:g} needs "
                 f"{needed} to show rare slow ones"
             )
 
