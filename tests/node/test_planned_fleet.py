@@ -76,7 +76,7 @@ def test_the_servers_start_with_their_secrets_and_outlive_a_runs_teardown(
     value = "--from-literal=workload.echo.args-1=from the Secret"
     kubectl(kubeconfig, "create", "secret", "generic", "model-fleet-private", value)
     with applied(kubeconfig, tmp_path / "fleet") as urls:
-        cluster = Cluster(new_client_from_config(str(kubeconfig)))
+        cluster = Cluster(lambda: new_client_from_config(str(kubeconfig)))
         assert remove_leftovers(cluster, harness.node.name, NO_ATTEMPT) == []
         replies = {name: httpx.get(url, trust_env=False).json() for name, url in urls.items()}
     assert replies == dict.fromkeys(("n", "model-7-b"), [*words[:-1], "from the Secret"])
