@@ -62,7 +62,9 @@ def applied(kubeconfig, folder, limit_s=300):
 
 @contextmanager
 def _forward(kubeconfig, namespace, name):
-    command = kubectl_command(kubeconfig, "-n", namespace, "port-forward", f"service/{name}", ":8000")
+    command = kubectl_command(
+        kubeconfig, "-n", namespace, "port-forward", f"service/{name}", ":8000"
+    )
     # It prints a line for each connection, which would fill a pipe.
     with (
         tempfile.NamedTemporaryFile() as log,

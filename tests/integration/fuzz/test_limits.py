@@ -52,6 +52,7 @@ power.train.model:MAX_MODEL_BYTES exchange.bundle.contents:MAX_FILES MAX_FILE_BY
 exchange.bundle.table_files:MOST_GROWTH selftest.result:MAX_RESULT_BYTES
 
 common.tables.table:MAX_FILE_BYTES planning.stranded.files:MAX_YAML_BYTES
+MAX_PLANNED_PODS planning.deploy.files:MAX_REPLICAS
 planning.placement.model:MAX_NODES planning.placement.sweep:MAX_MODELS
 planning.placement.model:MAX_PODS planning.placement.sweep:MAX_CLASSES MAX_ARRIVALS MAX_CASES
 MAX_RUN_EFFORT MAX_SWEEP_EFFORT planning.queueing.options:MAX_JOBS

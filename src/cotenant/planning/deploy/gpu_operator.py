@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.config.templates import WHOLE_GPUS
 from cotenant.kube.node.facts import MIG_LABEL, MIG_OFF, PLUGIN_CONFIG_LABEL
+from cotenant.kube.node.layout_names import layout_key
 from cotenant.planning.deploy.nodes import NODE_LABEL, Node
 
 MIG_CONFIG_MAP = "model-fleet-mig-layouts"
@@ -99,7 +100,8 @@ def _mig_layout(node: Node) -> tuple[str, list[dict[str, Any]]]:
     if len(entries) == 1 and not unused:
         counts = entries[0]["mig-devices"].items()
         name = "-".join(f"{count}x{profile}" for profile, count in counts)
+        name = plan.site.mig_layouts.get(layout_key(plan.node), name) if plan else name
         return name, [entries[0] | {"devices": "all"}]
-    # The MIG manager fails a layout that leaves a GPU out.
+    # A GPU that a layout leaves out would keep the instances that it has.
     rest = [{"devices": unused, "mig-enabled": False}] if unused else []
     return f"model-fleet-node-{node.number}", [*entries, *rest]

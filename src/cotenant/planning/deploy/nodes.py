@@ -15,7 +15,7 @@ from cotenant.benchmark.plan.tenants import with_tenants
 from cotenant.common.errors import InputError
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.params import PROBE_PARAMS
-from cotenant.config.secrets import redacted
+from cotenant.config.secrets import is_credential, redacted
 from cotenant.planning.cards import site_for_card
 from cotenant.planning.sizing.demand import Demand
 from cotenant.planning.sizing.layout import Mix
@@ -26,6 +26,7 @@ from cotenant.planning.sizing.packing import list_cards
 NODE_LABEL = "model-fleet/node"
 # This leaves room for the numbers of a copy and a Deployment, in a label of 63 characters.
 _LONGEST_NAME = 40
+_SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH")
 
 
 class PlannedMix(NamedTuple):
@@ -108,7 +109,7 @@ def place_cards(
                 by_site.setdefault(site.node, []).append(node)
         key = card.mix, len(node.cards)
         if own.plan and key not in plans:
-            plans[key] = redacted(_on_device(own.plan, len(node.cards)))
+            plans[key] = _without_private_values(_on_device(own.plan, len(node.cards)))
         copies = [(names[each.instance.replica.service], each.copy) for each in card.tenants]
         services = [named[copy % len(named)] for named, copy in copies]
         node.cards.append(Card(number, node, len(node.cards), own, plans.get(key), services))
@@ -172,6 +173,17 @@ def _on_device(plan: RunPlan, slot: int) -> RunPlan:
     devices = plan.site.devices
     site = plan.site.model_copy(update={"devices": [*devices[slot:], *devices[:slot]]})
     return with_tenants(plan.model_copy(update={"site": site}))
+
+
+def _without_private_values(plan: RunPlan) -> RunPlan:
+    """Return the plan with placeholders for its private values, but not for a site's search paths.
+
+    Those say no more than a pod's volumes do, and the site of this machine's GPUs has them.
+    """
+    env, plan = plan.site.env, redacted(plan)
+    shown = {k: env[k] for k in _SEARCH_PATHS if not is_credential(plan.site.env.get(k, ""))}
+    site = plan.site.model_copy(update={"env": plan.site.env | shown})
+    return plan.model_copy(update={"site": site})
 
 
 def _service_names(demands: Sequence[Demand]) -> list[list[ServiceName]]:

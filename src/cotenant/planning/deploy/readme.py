@@ -61,6 +61,7 @@ def readme(contents: Contents) -> str:
             "moves to them by itself."
             for mix in contents.spares
         ),
+        *_context_limits(contents.objects.services),
         "## Apply it",
         "Run these commands in this folder, in this order.",
         *_node_steps(contents),
@@ -87,6 +88,21 @@ def _row(card: Card) -> str:
     where = _node_name(node) + (f", GPU {card.slot}" if node.size > 1 else "")
     cells = (str(card.number), where, mix.card.device, mix.card.name, ", ".join(holds))
     return f"| {' | '.join(map(_text, cells))} |"
+
+
+def _context_limits(services: Sequence[Service]) -> Iterator[str]:
+    """Yield a paragraph with the longest request that each service's servers are sized for."""
+    limits = [
+        f"{service.named.name} {min(tokens)}"
+        for service in services
+        if service.pods[0].plan.workload.kind not in ("batch", "transcription")
+        and (tokens := [x.tenant.serving.context_tokens for x in service.pods if x.tenant.serving])
+    ]
+    if limits:
+        yield (
+            "The servers are sized for the planned requests, and may refuse one with more tokens "
+            f"than these: {', '.join(limits)}."
+        )
 
 
 def _node_name(node: Node) -> str:
@@ -147,12 +163,14 @@ def _service_steps(contents: Contents) -> Iterator[str]:
         yield _commands(f"{kubectl} create secret generic {SECRET_NAME} --from-file=FOLDER")
     [ours] = (f"{key}={value}" for key, value in PART_OF.items())
     wait = f"{kubectl} wait deployment --for=condition=Available --timeout=1h -l"
-    labels = (each["metadata"]["labels"] for x in objects.services for each in x.objects)
+    every = [*objects.shared, *(each for service in objects.services for each in service.objects)]
+    kinds = sorted({each["kind"].lower() for each in every})
+    labels = (each["metadata"]["labels"] for each in every)
     orders = sorted({int(each[START_ORDER_LABEL]) for each in labels if START_ORDER_LABEL in each})
     yield (
         f"**Start the servers.** The namespace {contents.namespace} must exist, with the claims and "
         "Secrets that the site names. An earlier plan's pods would hold the cards, so remove those "
-        f"first: `{kubectl} delete deployments,services -l {ours}`."
+        f"first: `{kubectl} delete {','.join(kinds)} -l {ours}`."
     )
     if orders:
         yield _commands(
@@ -188,6 +206,7 @@ def _check_steps(contents: Contents) -> Iterator[str]:
             f"kubectl -n {namespace} port-forward service/{name} {port}:{SERVICE_PORT} > /dev/null &"
             for port, name in ports.items()
         ),
+        "sleep 5",
         f"cotenant measure {' '.join(f'localhost:{port}' for port in ports)} {measure}",
     )
 

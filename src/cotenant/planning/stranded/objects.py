@@ -262,7 +262,10 @@ class Deployment(_Part):
     def pods(self) -> Iterator[dict[str, Any]]:
         """Yield each pod. Its owner is the Deployment itself, where a real pod's is a ReplicaSet."""
         template, owners = self.spec.template, [{"kind": "Deployment"}]
-        shared = template.metadata | {"namespace": self.metadata.namespace, "ownerReferences": owners}
+        shared = template.metadata | {
+            "namespace": self.metadata.namespace,
+            "ownerReferences": owners,
+        }
         for number in range(1, self.spec.replicas + 1):
             metadata = shared | {"name": f"{self.metadata.name}#{number}"}
             yield {"metadata": metadata, "spec": template.spec}
