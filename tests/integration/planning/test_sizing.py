@@ -154,3 +154,27 @@ def test_both_simulators_take_a_stored_studys_behaviour(cotenant, study, behavio
     _, out, _ = cotenant("plan", "place", *files, "--policy", "fgd", "--repeats", 2, *modes)
     ideal, mps = json.loads(out)
     assert ideal["sharing_loss_at_100"] == 0 < mps["sharing_loss_at_100"]
+
+
+def test_a_stored_plan_is_in_the_views_and_is_shown_and_deployed_as_it_was(
+    cotenant, study, rows, tmp_path
+):
+    demand = ("--study", study, "--models", 3, "--concurrency", 1, "--slo-ttft-ms", 200)
+    _, printed, err = cotenant("plan", "size", *demand, "--save", "--format", "json")
+    [best] = [row for row in json.loads(printed) if row["recommended"]]
+    [saved] = rows("SELECT * FROM results.fleet_sizes WHERE recommended AND replicas = 3")
+    assert (saved["label"], best["label"]) == ("verified", "verified"), err
+    query = """SELECT card_number, position, copy, mode, share FROM results.fleet_layouts
+        WHERE (simulation_id, case_number) = (%s, %s) ORDER BY 1, 2"""
+    assert [
+        tuple(r.values()) for r in rows(query, saved["simulation_id"], saved["case_number"])
+    ] == [
+        (1, 1, 1, "mps", 0.5),
+        (1, 2, 2, "mps", 0.5),
+        (2, 1, 3, "mps", 0.5),
+    ]
+    stored = ("plan", "size", "--plan", saved["simulation_id"].hex[:8], "--format", "json")
+    code, again, err = cotenant(*stored, "--deploy", tmp_path / "fleet")
+    assert (code, json.loads(again)) == (0, json.loads(printed)), err
+    assert len(list((tmp_path / "fleet/services").iterdir())) == 3
+    assert cotenant("plan", "size", "--plan", study)[0] == 2

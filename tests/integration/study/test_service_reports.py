@@ -81,14 +81,14 @@ def test_the_report_is_by_service_and_takes_another_limit(study_id, cotenant, tm
     assert [row["load"] for row in json.loads(printed)[:2]] == [2, 2]
 
 
-def test_history_is_by_service_and_no_plan_rests_on_a_mix(study_id, cotenant):
+def test_history_is_by_service_and_a_mix_is_no_way_of_equal_tenants(study_id, cotenant):
     for option, name in (("--service", "train"), ("--model", "tiny-training")):
         _, printed, _ = cotenant("history", option, name, "--format", "json")
         found = {(row["service"], row["model"], row["figure"]) for row in json.loads(printed)}
         assert found == {("train", "tiny-training", "steps_per_s")}
     demand = ("--models", 2, "--rate", 1, "--slo-ttft-ms", 500)
     code, _, message = cotenant("plan", "size", "--study", study_id, *demand)
-    assert (code, "lists services" in message) == (2, True)
+    assert (code, "nothing has been measured" in message) == (2, True)
 
 
 def test_a_lone_run_shows_each_services_flags_and_faults(engine, analyst, rows, capsys):

@@ -101,18 +101,13 @@ def test_the_example_is_short_and_has_three_services_with_slos():
 
 
 def test_sizing_reads_yaml_as_it_reads_a_table():
-    table = InputFile("d.csv", b"name,model,count,rate,ttft_ms,engine\na,m,4,0.1,900,vllm\n")
-    text = b"a: {model: m, kind: chat, copies: 4, rate: 0.1, ttft_s: 0.9, engine: vllm}"
-    [demand], ignored = read_demands(table, {})
-    assert read_demands(InputFile("d.yaml", text), {}) == ([demand], ignored)
-    assert (demand.count, demand.slo_ttft_ms, ignored) == (4, 900, ["engine"])
+    rows = b"name,model,kind,count,rate,ttft_ms,engine,Isolation\na,m,Chat,4,0.1,900,vllm,yes\n"
+    text = b"a: {model: m, kind: chat, copies: 4, rate: 0.1, ttft_s: 0.9, engine: vllm, "
+    [demand], ignored = read_demands(InputFile("d.csv", rows), {})
+    assert read_demands(InputFile("d.yaml", text + b"isolation: crashes}"), {}) == ([demand], [])
+    assert (demand.count, demand.slo_ttft_ms, demand.engine, ignored) == (4, 900, "vllm", [])
 
 
-@pytest.mark.parametrize(
-    ("column", "value"),
-    [("kind", "rerank"), ("slo_latency_ms", 5), ("dataset", "chats"), ("prefix_caching", "true")],
-)
-def test_sizing_refuses_what_it_cannot_size(column, value):
-    text = f"rate,slo_ttft_ms,{column}\n1,900,\n1,900,{value}\n"
-    with pytest.raises(InputError, match=f"line 3: {column}: "):
-        read_demands(InputFile("d.csv", text.encode()), {})
+def test_a_run_refuses_a_need_for_isolation_that_it_would_not_judge():
+    with pytest.raises(InputError, match=r"service 1 \(a\): isolation: "):
+        read_services("s.yaml", b"a: {model: m, isolation: crashes}")

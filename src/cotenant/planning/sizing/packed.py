@@ -185,8 +185,10 @@ class StoredRunsPacker:
         """
         ways = _distinct_ways([self._way_on(each) for each in _card_choices(self._cards)])
         fleets = [_fleet(way, self._demands, *self._verdict(way)) for way in ways]
+        verified = [way.packing.cost for way in ways if way.packing and not way.unverified]
         for way, fleet in zip(ways, fleets, strict=True):
-            if way.unverified or fleet.figures["verdict"] == "not_measured":
+            may_be_best = way.unverified and _rank(way)[0] < min(verified, default=math.inf)
+            if may_be_best or fleet.figures["verdict"] == "not_measured":
                 fleet.figures["gap_runs"] = [f"{command} {fleet_run(self._demands, way.cards)}"]
         return fleets
 
