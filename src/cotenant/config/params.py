@@ -79,6 +79,7 @@ ProbeOptions = Annotated[
 ]
 
 MAX_RETRIES = 3
+MAX_LISTED_ARMS = 32
 DEFAULT_MARGIN_PCT = 5.0
 
 ArmName = Annotated[str, Field(min_length=1, max_length=100)]
@@ -464,6 +465,12 @@ class StudyParams(Model):
         title="Margin, %",
         description="Two arms are equivalent if they are shown to differ by less than this.",
     )
+    compare_arms: bool = Field(
+        default=True,
+        title="Compare the arms",
+        description="If off, each arm is measured and judged by itself. The study then ranks "
+        "nothing, and adds no runs of services alone and no controls for sites.",
+    )
     retries: Annotated[int, Field(ge=0, le=MAX_RETRIES), WHOLE] = Field(
         default=0,
         title="Retries",
@@ -472,7 +479,7 @@ class StudyParams(Model):
     )
     arms: list[dict[str, Any]] = Field(
         default=[],
-        max_length=32,
+        max_length=MAX_LISTED_ARMS,
         title="Arms",
         description="Modes with settings or a site of their own, such as "
         '[{"mode": "mps", "limits": false}]. If you leave Modes empty, only these run.',

@@ -76,6 +76,18 @@ def test_a_load_for_each_tenant_is_refused(param):
         study(**param)
 
 
+def test_a_study_that_compares_nothing_runs_only_the_arms_that_it_was_given():
+    arms = [
+        {"mode": "cpu_exclusive", "name": "whole", "services": [CHAT | {"share": None}]},
+        {"mode": "cpu_quota", "name": "mix", "services": [CHAT, SEARCH]},
+    ]
+    given = {"site": "example", "arms": arms, "compare_arms": False}
+    planned = plan_study(Catalogue(), given)
+    assert (list(planned.plans), planned.settings["compare_arms"]) == (["whole", "mix"], False)
+    with pytest.raises(InputError, match="baseline"):
+        plan_study(Catalogue(), given | {"baseline": "whole"})
+
+
 def test_an_arm_may_not_be_named_like_a_baseline():
     with pytest.raises(InputError, match="alone_half"):
         study(services=[CHAT], arms=[{"mode": "cpu_quota", "name": "alone_half"}])

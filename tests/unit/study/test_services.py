@@ -107,6 +107,22 @@ def test_a_device_passes_only_if_every_service_meets_its_own_slo():
     assert not found.audit
 
 
+def test_arms_that_are_not_compared_are_audited_and_judged_each_by_itself():
+    runs = [
+        deployed("small", [CHAT], {1: [400]}, setup={"engine_tuning": "a"}),
+        deployed("large", [CHAT], {1: [100]}, setup={"engine_tuning": "b"}),
+        deployed("mix", BOTH, {1: (250, 410)}),
+    ]
+    assert {row["flag"] for row in judged(*runs).audit} == {"differing_setup"}
+    found = judged(*runs, settings={"compare_arms": False})
+    assert (found.audit, found.comparisons) == ([], [])
+    assert [(each.scenario, each.answer) for each in found.advice] == [
+        ("arm=small", "use"),
+        ("arm=large", "use"),
+        ("arm=mix", "none_meets"),
+    ]
+
+
 def test_each_service_is_set_against_its_limit_and_itself_alone():
     found = two_modes()
     row = only(found.service_results, arm="quota", service="search")

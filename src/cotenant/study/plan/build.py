@@ -120,7 +120,7 @@ def plan_study(
     listed = {} if list(plans) == modes else {"arms": list(plans)}
     always = study.model_dump(include={"rounds", "margin_pct", "load_per"})
     used = study.model_dump(
-        include={"grid", "include", "exclude", "max_tenants"}, exclude_defaults=True
+        include={"grid", "include", "exclude", "max_tenants", "compare_arms"}, exclude_defaults=True
     )
     baseline = _baseline(study.baseline, outline.arms, plans, skipped, searches)
     return StudyPlan(
@@ -178,8 +178,12 @@ def outline_study(catalogue: Catalogue, given: Mapping[str, Any]) -> Outline:
         study = study.model_copy(update={"load_per": "tenant"})
         grid = grid | {"tenants": list(range(1, study.max_tenants + 1))}
     arms = Grid.of(catalogue, arms, grid).swept(study.include, study.exclude)
-    arms = with_names([*arms, *controls_for(catalogue, arms, params.site)], params.site)
-    arms = with_services_alone(catalogue, arms, chosen)
+    if study.compare_arms:
+        arms = with_names([*arms, *controls_for(catalogue, arms, params.site)], params.site)
+        arms = with_services_alone(catalogue, arms, chosen)
+    elif study.baseline or study.max_tenants:
+        name = "baseline" if study.baseline else "max_tenants"
+        raise InputError(f"{name}: it needs `compare_arms`, which is off")
     return Outline(arms, params, study, chosen, study.model_dump(include={*study_conf, "rounds"}))
 
 

@@ -439,6 +439,8 @@ def _print_verdicts(report: StudyContent) -> None:
 
 def goal_in_words(judgement: Judgement) -> str:
     """Describe a study's goal, with its SLO and its need for isolation, in one sentence."""
+    if not judgement.study.compares_arms:
+        return "To measure each arm by itself, against any SLO that it has; none is ranked."
     goal = judgement.goal
     need = _ISOLATION_NEEDS.get(goal.isolation, "no need for isolation")
     if judgement.mixes and not judgement.whole_arms:

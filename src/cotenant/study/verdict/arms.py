@@ -129,6 +129,7 @@ def group_arms(study: StudyFacts) -> list[Arm]:
     A run with one tenant joins every scenario that differs only in multi-tenant settings, as its
     baseline, and a service alone joins every scenario that has the service. A run that has only
     fault trials, and names no model or requests, joins the arm of its name in every scenario.
+    In a study that does not compare its arms, each is a scenario of its own.
     """
     order = study.arm_names
     runs = sorted(
@@ -154,7 +155,7 @@ def group_arms(study: StudyFacts) -> list[Arm]:
         labels = (
             _scenario(each, varying, _services_label(each, compared)) for each in alike or [run]
         )
-        for scenario in dict.fromkeys(labels):
+        for scenario in dict.fromkeys(labels) if study.compares_arms else [f"arm={run.arm}"]:
             groups[scenario, run.arm].append(run)
     scenarios = list(dict.fromkeys(scenario for scenario, _ in groups)) or [ONLY_SCENARIO]
     for run in (run for run in runs if not (run.points or _names_work(run.settings))):
@@ -255,6 +256,8 @@ def baseline_names(study: StudyFacts) -> list[str]:
     Unless the study chose them, they are its first arm that ran and its `native_pair` arm, which
     runs two engines with no sharing layer. For services, they are the arms that run one alone.
     """
+    if not study.compares_arms:
+        return []
     if chosen := study.settings.get("baseline"):
         return list(chosen)
     # A search for the most tenants lists arms that it never runs.

@@ -212,6 +212,12 @@ class StudyFacts:
         return float(self.settings.get("margin_pct") or DEFAULT_MARGIN_PCT)
 
     @property
+    def compares_arms(self) -> bool:
+        """Whether its arms are compared with each other. If not, each is judged by itself."""
+        # The settings of a lone run may hold a mode's option of this name.
+        return self.kind == "run" or bool(self.settings.get("compare_arms", True))
+
+    @property
     def arm_names(self) -> list[str]:
         """The arms in the order that the study lists them, followed by any others that ran."""
         listed = self.settings.get("arms") or self.settings.get("modes") or []
@@ -221,8 +227,10 @@ class StudyFacts:
     def absent_arms(self) -> list[str]:
         """The arms that were planned and have no run.
 
-        It is empty in a search for the most tenants, which plans counts that it may never need.
+        It is empty in a search for the most tenants, which plans counts that it may never need,
+        and where no arm's verdict depends on another.
         """
         ran = {run.arm for run in self.runs}
-        listed = [] if self.settings.get("max_tenants") else self.arm_names
+        needs_all = self.compares_arms and not self.settings.get("max_tenants")
+        listed = self.arm_names if needs_all else []
         return [name for name in listed if name not in ran]
