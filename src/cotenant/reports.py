@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 from uuid import UUID
 
-from cotenant.config.identity import ENDPOINTS_DAG_ID, SWEEP_DAG_IDS, is_benchmark
+from cotenant.config.identity import ENDPOINTS_DAG_ID, SIMULATION_DAG_IDS, is_benchmark
 from cotenant.config.job_plans import JOB_KINDS
 from cotenant.exchange.importers.published import compare_to_published
 from cotenant.jobs.node_job import describe_job, job_of_dag_run
@@ -74,12 +74,12 @@ def study_report(
 
 def has_reports(dag_id: str) -> bool:
     """Tell whether the runs of a DAG store results. Those of the janitor do not."""
-    return dag_id in (*SWEEP_DAG_IDS, *JOB_KINDS, ENDPOINTS_DAG_ID) or is_benchmark(dag_id)
+    return dag_id in (*SIMULATION_DAG_IDS, *JOB_KINDS, ENDPOINTS_DAG_ID) or is_benchmark(dag_id)
 
 
 def result_of_dag_run(connection: Reader, dag_id: str, dag_run_id: str) -> UUID | None:
     """Return the id of the result that a DAG run has stored, or None if it has stored none."""
-    if dag_id in SWEEP_DAG_IDS:
+    if dag_id in SIMULATION_DAG_IDS:
         return simulation_of_dag_run(connection, dag_id, dag_run_id)
     if dag_id in JOB_KINDS:
         return job_of_dag_run(connection, dag_id, dag_run_id)

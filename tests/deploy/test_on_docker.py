@@ -212,7 +212,7 @@ def test_an_upgrade_with_new_secrets_keeps_the_results_and_the_context(stack, tm
 
     assert (
         "bench_cpu_exclusive bench_cpu_shared burst_sweep compare_modes janitor "
-        "measure_endpoints node_probe placement_sweep power_model"
+        "measure_endpoints node_probe placement_sweep power_model size_fleet"
     ) in stack.smoke()
     answer = stack.compose("exec", "worker-1", "cotenant", "sql", query, "--format", "json")
     assert json.loads(answer) == [pytest.approx(point) for point in points]

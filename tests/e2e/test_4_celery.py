@@ -70,7 +70,7 @@ def test_two_celery_workers_share_a_run_with_the_compose_files_settings(stack, p
     assert (
         "bench_cpu_exclusive bench_cpu_shared burst_sweep compare_modes janitor measure_endpoints "
         "node_probe "
-        "placement_sweep power_model"
+        "placement_sweep power_model size_fleet"
     ) in smoke
     assert "ok: both workers answer" in smoke
 

@@ -7,7 +7,7 @@ prompts is copied to where the tasks find it. A path is relative to the file tha
 import os
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,8 +26,16 @@ from cotenant.config.prompt_files import (
     DatasetFile,
     read_conversations,
 )
-from cotenant.config.service_files import given_services, read_services
+from cotenant.config.service_files import (
+    Row,
+    given_rows,
+    given_services,
+    read_services,
+    rows_to_run,
+)
+from cotenant.config.services import Service
 from cotenant.config.templates import Workload
+from cotenant.planning.fleet_run.params import MAX_FLEET_SERVICES
 
 # Only a run's first task reads the copy of a user's file, so it need not last.
 _COPY_LIFETIME_S = 7 * 24 * 3600
@@ -41,6 +49,8 @@ class LocalFiles:
     warn: Callable[[str], None]
     # The model of a service that names none.
     default_model: str | None = None
+    # Whether `services` is the demand on a whole fleet, and not the tenants of one device.
+    is_fleet: bool = False
 
     def resolve(self, params: Mapping[str, Any]) -> dict[str, Any]:
         """Return a run's or a study's params, with the paths in its arms and grid resolved too."""
@@ -73,12 +83,19 @@ class LocalFiles:
         return value
 
     def _services(self, value: object) -> object:
+        services: Sequence[Row | Service]
         if not isinstance(value, str):
-            listed = given_services(Catalogue(), value, self.default_model)
-            return [self.resolve(each.stated) for each in listed]
+            if self.is_fleet:
+                services = given_rows(Catalogue(), value, MAX_FLEET_SERVICES)
+            else:
+                services = given_services(Catalogue(), value, self.default_model)
+            return [self.resolve(each.stated) for each in services]
         if not (path := self._file(value)):
             return value
-        services, ignored = read_services(str(path), read_limited(path), self.default_model)
+        if self.is_fleet:
+            services, ignored = rows_to_run(str(path), read_limited(path), MAX_FLEET_SERVICES)
+        else:
+            services, ignored = read_services(str(path), read_limited(path), self.default_model)
         if ignored:
             self.warn(f"{path}: these columns are not read: {', '.join(ignored):.500}")
         beside_it = replace(self, folder=path.parent)

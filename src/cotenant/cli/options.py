@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -65,19 +66,24 @@ def read_params(conf: Path | None, assignments: list[str] | None) -> dict[str, A
 
 
 def read_run_params(
-    conf: Path | None, assignments: list[str] | None, default_model: str | None = None
+    conf: Path | None,
+    assignments: list[str] | None,
+    default_model: str | None = None,
+    is_fleet: bool = False,
 ) -> dict[str, Any]:
     """Merge a run's params as `read_params` does, and resolve the paths of files among them.
 
-    `default_model` is the model of a listed service that names none.
+    `default_model` is the model of a listed service that names none. With `is_fleet`, the services
+    are the demand on a whole fleet, and need not fit on one device.
     """
     from cotenant.cli.local_files import LocalFiles  # It loads the templates' schemas.
 
     typed = read_params(None, assignments)
     replaced = set(map(canonical, typed))
     kept = {k: v for k, v in read_params(conf, None).items() if canonical(k) not in replaced}
-    from_conf = LocalFiles(conf.parent if conf else Path(), warn, default_model).resolve(kept)
-    from_set = LocalFiles(Path(), warn, default_model).resolve(typed)
+    files_in = partial(LocalFiles, warn=warn, default_model=default_model, is_fleet=is_fleet)
+    from_conf = files_in(conf.parent if conf else Path()).resolve(kept)
+    from_set = files_in(Path()).resolve(typed)
     return within_limits(from_conf | from_set, "the params")
 
 

@@ -13,7 +13,7 @@ from cotenant.common.paths import command_name
 from cotenant.common.text import printable
 from cotenant.common.validation import canonical, match_keys
 from cotenant.config.catalogue import Catalogue
-from cotenant.config.identity import ENDPOINTS_DAG_ID, STUDY_DAG_ID
+from cotenant.config.identity import ENDPOINTS_DAG_ID, FLEET_DAG_ID, STUDY_DAG_ID
 from cotenant.config.params import RunParams, StudyParams
 from cotenant.config.site import EMBEDDED_SITE, Site
 from cotenant.config.templates import Mode
@@ -69,8 +69,8 @@ def run(
         str,
         typer.Argument(
             metavar="DAG",
-            help="compare_modes, bench_<mode>, measure_endpoints, power_model, node_probe, "
-            "placement_sweep, burst_sweep or janitor.",
+            help="compare_modes, bench_<mode>, size_fleet, measure_endpoints, power_model, "
+            "node_probe, placement_sweep, burst_sweep or janitor.",
         ),
     ],
     conf: ConfOption = None,
@@ -89,7 +89,7 @@ def run(
 ) -> None:
     """Trigger a DAG through Airflow's REST API."""
     default_model = ANY_MODEL if canonical(dag) == ENDPOINTS_DAG_ID else None
-    given = read_run_params(conf, assignments, default_model)
+    given = read_run_params(conf, assignments, default_model, canonical(dag) == FLEET_DAG_ID)
     if wait and dry_run:
         warn("--wait has no effect with --dry-run")
     _trigger(dag, given, wait=wait, dry_run=dry_run, form=form)
@@ -106,7 +106,7 @@ def stop(
     ] = None,
     form: FormatOption = Format.TABLE,
 ) -> None:
-    """Stop a study, a run, a power run, probes or a sweep, and wait for its teardown."""
+    """Stop a study, run, fleet plan, power run, probes or sweep, and wait for its teardown."""
     if outcome := stop_measurement(subject):
         _print_outcomes([outcome], form)
         return

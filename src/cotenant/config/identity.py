@@ -1,5 +1,6 @@
 """The ids of the DAGs, and the ids that are derived from them for DAG runs and stored rows."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from uuid import NAMESPACE_URL, UUID, uuid5
 
@@ -12,7 +13,9 @@ PROBE_DAG_ID = "node_probe"
 ENDPOINTS_DAG_ID = "measure_endpoints"
 FLEET_DAG_ID = "size_fleet"
 SWEEP_DAG_IDS = (PLACEMENT_DAG_ID, BURST_DAG_ID)
-OTHER_DAG_IDS = (POWER_DAG_ID, PROBE_DAG_ID, ENDPOINTS_DAG_ID, *SWEEP_DAG_IDS, JANITOR_DAG_ID)
+# The DAGs whose result is stored as a simulation.
+SIMULATION_DAG_IDS = (*SWEEP_DAG_IDS, FLEET_DAG_ID)
+OTHER_DAG_IDS = (POWER_DAG_ID, PROBE_DAG_ID, ENDPOINTS_DAG_ID, *SIMULATION_DAG_IDS, JANITOR_DAG_ID)
 # The simulators' pseudo-mode, in which any share can be had and sharing costs nothing.
 IDEAL_MODE = "ideal"
 # The mode of servers that others have started. How they share a device is not known.
@@ -53,6 +56,25 @@ def warehouse_id(dag_id: str, dag_run_id: str, run_after: datetime) -> UUID:
 def study_run_prefix(study_id: UUID) -> str:
     """Return the prefix of the id of every DAG run that a study triggers."""
     return f"study_{study_id.hex[:12]}_"
+
+
+def fleet_study_prefix(fleet_id: UUID) -> str:
+    """Return the prefix of the DAG run id of every study that a run of `size_fleet` triggers."""
+    return f"fleet_{fleet_id.hex[:12]}_"
+
+
+def fleet_study_id(fleet_id: UUID, number: int, stage: str) -> str:
+    """Return the DAG run id of a fleet's study. `stage` says whether it profiles or verifies."""
+    return f"{fleet_study_prefix(fleet_id)}{number}_{stage}"
+
+
+def triggered_prefixes(dag_runs: Iterable[tuple[str, UUID]]) -> tuple[str, ...]:
+    """Return the prefixes of the ids of the DAG runs that these studies and fleets trigger.
+
+    Each of `dag_runs` is a DAG's id with the run's id in the warehouse.
+    """
+    prefix_of = {STUDY_DAG_ID: study_run_prefix, FLEET_DAG_ID: fleet_study_prefix}
+    return tuple(prefix_of[dag_id](key) for dag_id, key in dag_runs if dag_id in prefix_of)
 
 
 def study_run_id(study_id: UUID, mode: str, arm: str, round_number: int) -> str:

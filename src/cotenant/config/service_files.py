@@ -65,23 +65,30 @@ class Row(NamedTuple):
 def given_services(
     catalogue: Catalogue, value: object, default_model: str | None = None
 ) -> list[Service]:
-    """Return the services that the param `services` lists, or names the file of, as stated.
+    """Return the services that a run's param `services` lists, or names the file of, as stated.
+
+    `default_model` is the model of a service that names none.
+    """
+    return _as_services(given_rows(catalogue, value, MAX_SERVICES), default_model)
+
+
+def given_rows(catalogue: Catalogue, value: object, max_rows: int) -> list[Row]:
+    """Return what the param `services` states of each service, in a list or in a file.
 
     The file is one in a templates folder's `services/`. A path is never accepted, since someone who
-    may trigger a DAG must not be able to read every file that a worker can. `default_model` is
-    the model of a service that names none.
+    may trigger a DAG must not be able to read every file that a worker can.
     """
     if isinstance(value, str) and re.match(r"\s*([\[{]|- )|.*: ", value, re.DOTALL):
         value = parse_yaml(value, "services")  # A form's text box gives the list as text.
     if not isinstance(value, str):
-        return _as_services(list(_listed_rows(value, "services")), "services", default_model)
+        return _within_limit(list(_listed_rows(value, "services")), "services", max_rows)
     files = catalogue.files_in("services", *SUFFIXES)
     stem = value.strip().lower().removesuffix(_suffix(value.strip()))
     path = files[match_name("file of services", stem, files)]
-    services, ignored = read_services(str(path), read_limited(path), default_model)
+    rows, ignored = rows_to_run(str(path), read_limited(path), max_rows)
     if ignored:
         logger.warning("%s: these columns are not read: %.500s", path, ", ".join(ignored))
-    return services
+    return rows
 
 
 def service_file_names(catalogue: Catalogue) -> list[str]:
@@ -92,9 +99,15 @@ def read_services(
     source: str, content: bytes, default_model: str | None = None
 ) -> tuple[list[Service], list[str]]:
     """Return the services in a file for a run, and the headings of its unused columns."""
+    rows, ignored = rows_to_run(source, content, MAX_SERVICES)
+    return _as_services(rows, default_model), ignored
+
+
+def rows_to_run(source: str, content: bytes, max_rows: int) -> tuple[list[Row], list[str]]:
+    """Return the rows of a file whose services will be run, and its unused columns' headings."""
     # A limit that is not read would be reported as met.
-    rows, ignored = read_rows(source, content, MAX_SERVICES, doubtful={"slo", "latency", "rate"})
-    return _as_services(rows, source, default_model), ignored
+    rows, ignored = read_rows(source, content, max_rows, doubtful={"slo", "latency", "rate"})
+    return _within_limit(rows, source, max_rows), ignored
 
 
 def read_rows(
@@ -129,9 +142,13 @@ def _suffix(name: str) -> str:
     return suffix if (suffix := PurePath(name).suffix.lower()) in SUFFIXES else ""
 
 
-def _as_services(rows: Collection[Row], source: str, default_model: str | None) -> list[Service]:
-    if not 1 <= len(rows) <= MAX_SERVICES:
-        raise InputError(f"{source}: expected 1 to {MAX_SERVICES} services, got {len(rows)}")
+def _within_limit(rows: list[Row], source: str, max_rows: int) -> list[Row]:
+    if not 1 <= len(rows) <= max_rows:
+        raise InputError(f"{source}: expected 1 to {max_rows} services, got {len(rows)}")
+    return rows
+
+
+def _as_services(rows: Collection[Row], default_model: str | None) -> list[Service]:
     if isolated := [row.place for row in rows if "isolation" in row.stated]:
         raise InputError(
             f"{isolated[0]}: isolation: only a fleet's plan takes it for each service. For a run "

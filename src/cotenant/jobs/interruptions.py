@@ -131,17 +131,36 @@ def latest_ending(engine: Engine, subject_id: UUID) -> Ending:
 
 def note_deleted_study(engine: Engine, study_id: UUID, dag_run_id: str) -> None:
     """Record a study as stopped, since Airflow tells no listener that a DAG run was deleted."""
-    clear_number = max(_events(engine, study_id), default=0)
-    record = Interruptions(engine, study_id, STUDY_DAG_ID, dag_run_id, clear_number)
-    record.note("stopped", "It was deleted")
+    _note_stop(engine, study_id, STUDY_DAG_ID, dag_run_id, "It was deleted")
+
+
+def note_stop_of(engine: Engine, dag_id: str, dag_run_id: str, cause: str) -> None:
+    """Record another DAG run as stopped. This has no effect until its first task has begun."""
+    if subject_id := _subject_of(engine, dag_id, dag_run_id):
+        _note_stop(engine, subject_id, dag_id, dag_run_id, cause)
+
+
+def _note_stop(engine: Engine, subject_id: UUID, dag_id: str, dag_run_id: str, cause: str) -> None:
+    clear_number = max(_events(engine, subject_id), default=0)
+    Interruptions(engine, subject_id, dag_id, dag_run_id, clear_number).note("stopped", cause)
+
+
+def ending_of_dag_run(engine: Engine, dag_id: str, dag_run_id: str) -> Ending:
+    """Return what `latest_ending` does, for a DAG run whose id in the warehouse is not known."""
+    subject_id = _subject_of(engine, dag_id, dag_run_id)
+    return latest_ending(engine, subject_id) if subject_id else Ending()
 
 
 def was_stopped(engine: Engine, dag_id: str, dag_run_id: str) -> bool:
     """Tell whether a person has stopped this DAG run, and nobody has cleared it since."""
+    return bool(ending_of_dag_run(engine, dag_id, dag_run_id).stopped)
+
+
+def _subject_of(engine: Engine, dag_id: str, dag_run_id: str) -> UUID | None:
+    """Return the id under which a DAG run has last recorded an event, if it has recorded any."""
     latest = select(run_events.c.subject_id).filter_by(dag_id=dag_id, dag_run_id=dag_run_id)
     with engine.connect() as connection:
-        subject_id = connection.scalar(latest.order_by(run_events.c.noted_at.desc()).limit(1))
-    return bool(subject_id and latest_ending(engine, subject_id).stopped)
+        return connection.scalar(latest.order_by(run_events.c.noted_at.desc()).limit(1))
 
 
 @retry_on_disconnect

@@ -30,6 +30,7 @@ from cotenant.config.site import EMBEDDED_SITE, Site
 from cotenant.config.templates import DeviceKind, Engine, Mode, Option, Suite, Template, Workload
 from cotenant.orchestration.modes import chosen_modes
 from cotenant.orchestration.task_context import FORM_DEFAULTS
+from cotenant.planning.fleet_run.params import FleetParams
 from cotenant.study.plan.build import DEFAULT_ROUNDS
 
 _TEMPLATE_FIELDS: dict[str, type[Template]] = {
@@ -73,6 +74,18 @@ _PLAINLY_TYPED = {
     "audio_s": ["number"],
     "prefix_caching": ["string", "boolean"],
 }
+# The types of each field of `size_fleet` that starts empty, and what it then stands for.
+_FLEET_FIELDS = {
+    "services": (_PLAINLY_TYPED["services"], "the run fails, since it has nothing to plan"),
+    "site": (["string", "array"], _IF_EMPTY["site"]),
+    "modes": (["array"], "every mode that the site can run"),
+    "price_per_hour": (
+        ["string", "number", "array"],
+        "that of the site's latest run, or else the plan takes the fewest devices",
+    ),
+    "concurrency": (["integer"], "4 on a CPU, and 8 to 32 on a GPU, by its memory"),
+    "duration_s": (["integer"], "60"),
+}
 # The sections of the form. The other fields stay on top, always in view.
 _SECTIONS: dict[str, Iterable[str]] = {
     "SLO, price and isolation": Goal.model_fields,
@@ -91,7 +104,7 @@ _SECTIONS: dict[str, Iterable[str]] = {
     ],
     "Unequal tenants": ["load_split", "models"],
     "Arms and grids": ["arms", "grid", "include", "exclude", "load_per", "max_tenants"],
-    "Verdicts and retries": ["baseline", "margin_pct", "retries"],
+    "Verdicts and retries": ["baseline", "margin_pct", "compare_arms", "retries"],
 }
 
 
@@ -146,6 +159,22 @@ def study_form(catalogue: Catalogue) -> ParamsDict:
     for name in ("include", "exclude"):
         fields[name]["items"] = {"type": "object"}
     return as_params(fields | _run_fields(catalogue, None), _SECTIONS)
+
+
+def fleet_form(catalogue: Catalogue) -> ParamsDict:
+    """Return the form of `size_fleet`."""
+    fields = fields_of(FleetParams())
+    for name, (types, otherwise) in _FLEET_FIELDS.items():
+        [schema, *_] = fields[name].pop("anyOf", [{}])
+        fields[name] = _left_empty(fields[name] | schema | {"type": types}, otherwise)
+    for name in ("site", "price_per_hour"):
+        del fields[name]["items"]  # The first task checks them, and its messages name the cause.
+    fields["services"] |= {"format": "multiline"}
+    if files := service_file_names(catalogue):
+        fields["services"]["description"] += f" Files: {', '.join(files)}."
+    fields["site"] = site_field(catalogue, fields["site"])
+    fields["modes"] = _suggesting(fields["modes"], chosen_modes(catalogue))
+    return as_params(fields, {"Measuring": ["concurrency", "rounds", "duration_s", "max_repacks"]})
 
 
 def site_field(catalogue: Catalogue, field: dict[str, Any]) -> dict[str, Any]:

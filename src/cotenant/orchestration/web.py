@@ -22,7 +22,7 @@ from sqlalchemy import select
 from sqlalchemy.exc import SQLAlchemyError
 
 from cotenant.common.errors import InputError
-from cotenant.config.identity import ENDPOINTS_DAG_ID, STUDY_DAG_ID, SWEEP_DAG_IDS
+from cotenant.config.identity import ENDPOINTS_DAG_ID, SIMULATION_DAG_IDS, STUDY_DAG_ID
 from cotenant.jobs.node_job import list_jobs
 from cotenant.orchestration import services
 from cotenant.planning.store.simulations import list_simulations
@@ -238,7 +238,7 @@ def _without_results(dag_id: str, dag_run_id: str, base: str) -> Response:
     if state in ("success", "failed"):
         text = "It ended before it had stored anything. The log of its last task says why."
         return _html(message_page("No results", text, base))
-    awaited = "a worker" if dag_id in (*SWEEP_DAG_IDS, ENDPOINTS_DAG_ID) else "its node"
+    awaited = "a worker" if dag_id in (*SIMULATION_DAG_IDS, ENDPOINTS_DAG_ID) else "its node"
     text = f"It has stored nothing so far. It may be waiting for {awaited}."
     return _html(message_page("No results yet", text, base, refresh=True))
 

@@ -37,6 +37,6 @@ def words(name: str) -> str:
 
 
 def simulation_title(simulation: AnyRow) -> str:
-    """Return a simulation's title. A simulation with no cases only analyses stranded capacity."""
-    has_cases = simulation["planned_cases"] > 0
-    return _SIMULATION_TITLES[simulation["kind"]] if has_cases else "Stranded capacity"
+    """Return a simulation's title. A placement with no cases only analyses stranded capacity."""
+    is_analysis = simulation["kind"] == "place" and not simulation["planned_cases"]
+    return "Stranded capacity" if is_analysis else _SIMULATION_TITLES[simulation["kind"]]

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -16,14 +16,18 @@ import psycopg
 from cotenant.common.errors import CotenantError, InputError
 from cotenant.common.paths import command_name
 from cotenant.common.retry import wait_until
+from cotenant.common.text import duration
 from cotenant.config.identity import (
+    FLEET_DAG_ID,
     JANITOR_DAG_ID,
     STUDY_DAG_ID,
     SWEEP_DAG_IDS,
+    fleet_study_prefix,
     is_benchmark,
     is_stoppable,
     mode_of,
     study_run_prefix,
+    triggered_prefixes,
     warehouse_id,
 )
 from cotenant.planning.store.simulations import describe_simulation
@@ -102,8 +106,8 @@ def start(dag_id: str, conf: Mapping[str, Any]) -> StartedRun:
     require_same_templates(state)
     api = AirflowApi(state)
     expected = dag_ids(catalogue)
-    triggered = filter(is_benchmark, expected) if dag_id == STUDY_DAG_ID else [dag_id]
-    if not api.dags().keys() >= set(triggered):
+    triggered = filter(is_benchmark, expected) if dag_id in (STUDY_DAG_ID, FLEET_DAG_ID) else ()
+    if not api.dags().keys() >= {dag_id, *triggered}:
         api.refresh_dags(expected)
     if api.dags()[dag_id]["is_paused"]:
         raise CotenantError(f"{dag_id} is paused; unpause it at {api.url}/dags/{dag_id}")
@@ -171,7 +175,8 @@ def _poll(run: StartedRun) -> tuple[str, list[str]]:
 
     It waits out a service that is being restarted, but fails at once if the stack was stopped.
     """
-    activities = _cases_done if run.dag_id in SWEEP_DAG_IDS else _activities
+    own = {FLEET_DAG_ID: _fleet_activities, **dict.fromkeys(SWEEP_DAG_IDS, _cases_done)}
+    activities = own.get(run.dag_id, _activities)
     outages: list[AirflowDownError] = []
 
     def try_once() -> tuple[str, list[str]] | None:
@@ -209,6 +214,23 @@ def _activities(run: StartedRun) -> Iterator[str]:
         elif task["dag_run_id"].startswith(prefix):
             arm, _, round_name = task["dag_run_id"].removeprefix(prefix).rpartition("_")
             yield f"{arm or mode_of(task['dag_id'])}, {round_name}: {what}"
+
+
+def _fleet_activities(run: StartedRun) -> Iterator[str]:
+    """Yield a progress line for a fleet's running study, and then those of the study's runs."""
+    prefix = fleet_study_prefix(run.warehouse_id)
+    query = """SELECT study_id, dag_run_id, estimated_device_s FROM results.studies
+        WHERE status = 'running' AND starts_with(dag_run_id, %s)"""
+    for study_id, dag_run_id, device_s in _query(run, query, prefix):
+        number, _, stage = dag_run_id.removeprefix(prefix).partition("_")
+        what = "profiles the services"
+        if stage == "verify":
+            what = (
+                f"verifies the predicted plan (to see it: {command_name()} report {run.short_id})"
+            )
+        yield f"study {number} {what}, in about {duration(device_s)} of device time"
+        study = replace(run, dag_id=STUDY_DAG_ID, run_id=dag_run_id, warehouse_id=study_id)
+        yield from (f"study {number}: {line}" for line in _activities(study))
 
 
 def _resumptions(run: StartedRun) -> list[tuple[str, str, str]]:
@@ -265,9 +287,8 @@ def active_runs(state: StackState, api: AirflowApi) -> list[StartedRun]:
 
 
 def top_level_runs(runs: Sequence[StartedRun]) -> list[StartedRun]:
-    """Return the runs that were not started by one of the studies among them."""
-    studies = (run.warehouse_id for run in runs if run.dag_id == STUDY_DAG_ID)
-    prefixes = tuple(map(study_run_prefix, studies))
+    """Return the runs that were not started by one of the studies or fleets among them."""
+    prefixes = triggered_prefixes((run.dag_id, run.warehouse_id) for run in runs)
     return [run for run in runs if not run.run_id.startswith(prefixes)]
 
 

@@ -23,12 +23,13 @@ from cotenant.common.paths import command_name, home_dir
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.identity import (
     ENDPOINTS_DAG_ID,
+    FLEET_DAG_ID,
     JANITOR_DAG_ID,
     POWER_DAG_ID,
     PROBE_DAG_ID,
     STUDY_DAG_ID,
     SWEEP_DAG_IDS,
-    study_run_prefix,
+    triggered_prefixes,
     warehouse_id,
 )
 from cotenant.config.site import EMBEDDED_GPU_SITE, Site
@@ -84,6 +85,7 @@ _ACTIVE = """
 # For each DAG: what its work is called, and what it does when it resumes.
 _KINDS = {
     STUDY_DAG_ID: ("study", "keeps its verified points, and measures the rest"),
+    FLEET_DAG_ID: ("fleet plan", "keeps its finished runs, and measures the rest"),
     POWER_DAG_ID: ("power run", "starts its recording again, unless that had ended"),
     ENDPOINTS_DAG_ID: ("run", "keeps its valid points, and measures the rest"),
     PROBE_DAG_ID: ("probe run", "keeps the probes that succeeded, and runs the rest"),
@@ -385,7 +387,7 @@ class _ActiveRun(NamedTuple):
 
 
 def active_work(state: StackState) -> list[_ActiveRun]:
-    """Return the queued and running DAG runs, oldest first, without the runs of a study.
+    """Return the queued and running DAG runs, oldest first, without those that another triggered.
 
     They are read from Airflow's database, so none of its services need be up.
     """
@@ -394,13 +396,11 @@ def active_work(state: StackState) -> list[_ActiveRun]:
         state.database_url(AIRFLOW_ROLE), connect_timeout=5, options=options
     ) as db:
         rows = db.execute(_ACTIVE, [JANITOR_DAG_ID]).fetchall()
-    study_prefixes = tuple(
-        study_run_prefix(warehouse_id(*row)) for row in rows if row[0] == STUDY_DAG_ID
-    )
+    prefixes = triggered_prefixes((row[0], warehouse_id(*row)) for row in rows)
     return [
         _ActiveRun(dag_id, run_id, warehouse_id(dag_id, run_id, run_after).hex[:8])
         for dag_id, run_id, run_after in rows
-        if not run_id.startswith(study_prefixes)
+        if not run_id.startswith(prefixes)
     ]
 
 

@@ -14,12 +14,14 @@ from cotenant.benchmark.deploy.share_notes import notes_on_shares
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.benchmark.plan.estimate import Estimate, StartUp, estimate_run
 from cotenant.benchmark.plan.run_plan import RunPlan
-from cotenant.common.errors import CotenantError
+from cotenant.common.errors import CotenantError, InputError
 from cotenant.common.files import write_whole
 from cotenant.common.tables.table import InputFile
 from cotenant.common.validation import canonical, match_keys, match_name
+from cotenant.config.catalogue import Catalogue
 from cotenant.config.identity import (
     ENDPOINTS_DAG_ID,
+    FLEET_DAG_ID,
     JANITOR_DAG_ID,
     POWER_DAG_ID,
     STUDY_DAG_ID,
@@ -61,6 +63,12 @@ _COPY_LIFETIME_S = 7 * 24 * 3600
 
 _SECONDS = ("start_up_s", "load_s", "faults_s", "device_s")
 _RUN_COLUMNS = ("position", "round", "arm", "mode", "tenants", "runs", *_SECONDS, "start_up_from")
+# What follows the runs that a fleet's plan lacks now, by their stage.
+_FLEET_OUTLOOK = {
+    "profile": "These runs profile the services. Each mix of the plan then takes a further run.",
+    "verify": "These runs verify the plan's mixes. If one misses an SLO, further runs follow.",
+    None: "Stored runs already verify a plan, so no device time is needed.",
+}
 
 
 class Preview(NamedTuple):
@@ -107,6 +115,8 @@ def preview(dag: str, given: Mapping[str, Any]) -> Preview:
         rows = [[at, each.url, each.conn_id] for at, each in enumerate(request.endpoints, start=1)]
         note = "The servers are tried only by the run, from Airflow's worker."
         return Preview(dag_id, lambda: given, ["tenant", "url", "conn_id"], rows, (), [note])
+    if dag_id == FLEET_DAG_ID:
+        return _preview_fleet(catalogue, given)
     if dag_id == JANITOR_DAG_ID:
         return _preview_runs(dag_id, match_keys("param", given, []), [], [], {})
     if dag_id == STUDY_DAG_ID:
@@ -166,6 +176,36 @@ def _preview_runs(
     left_out = [f"Leaving out {arm}: {reason}" for arm, reason in skipped.items()]
     return Preview(
         dag_id, prepare, _RUN_COLUMNS, rows, dry_run_notes=left_out + summary, start_notes=summary
+    )
+
+
+def _preview_fleet(catalogue: Catalogue, given: Mapping[str, Any]) -> Preview:
+    """Plan a fleet from the stored runs, and return a preview of the runs that it lacks first."""
+    # These load SciPy and Numba, which no other preview needs.
+    from cotenant.planning.fleet_run.next_step import History, decide
+    from cotenant.planning.fleet_run.request import FleetRequest
+    from cotenant.planning.fleet_run.steps import stored_sources
+
+    request, sources, notes = FleetRequest.parse(catalogue, given), [], []
+    try:
+        connection = connect(analyst_url())
+    except CotenantError:
+        notes.append("The warehouse is not running, so stored runs are not taken into account.")
+    else:
+        with connection:
+            sources = stored_sources(connection, request)
+    decision = decide(catalogue, request, sources, History())
+    if decision.failure:
+        raise InputError(decision.failure)
+    studies = [plan_study(catalogue, e.conf(request.params.rounds)) for e in decision.studies]
+    plans = [plan for study in studies for plan in study.plans.values()]
+    runs = [run for study in studies for run in _planned_runs(study)]
+    found = _preview_runs(FLEET_DAG_ID, request.conf, plans, runs, {})
+    outlook = _FLEET_OUTLOOK[decision.studies[0].stage if decision.studies else None]
+    return found._replace(
+        notes=[*notes, *decision.notes],
+        dry_run_notes=[*found.dry_run_notes, outlook],
+        start_notes=[*found.start_notes, outlook],
     )
 
 

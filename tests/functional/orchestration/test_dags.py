@@ -8,6 +8,7 @@ from airflow.sdk.definitions.param import process_params
 from cotenant.benchmark.plan.settings import FORM_MARKER, chosen_by_user
 from cotenant.common.paths import bundled_dir
 from cotenant.orchestration.task_context import given_params
+from cotenant.planning.fleet_run.request import FleetRequest
 from cotenant.planning.params import SweepRequest
 
 MODES = """cpu_exclusive cpu_shared cpu_quota cpu_partition exclusive native_pair time_slicing hami
@@ -49,7 +50,7 @@ def dags():
 
 def test_there_is_a_dag_for_each_mode_one_to_compare_them_two_sweeps_and_a_janitor(dags):
     others = {"compare_modes", "janitor", "measure_endpoints", "node_probe", "power_model"}
-    assert set(dags) == {*BENCH, *SWEEPS, *others}
+    assert set(dags) == {*BENCH, *SWEEPS, *others, "size_fleet"}
 
 
 def test_the_form_of_measure_endpoints_takes_names_and_nothing_about_deploying(dags):
@@ -146,6 +147,25 @@ def test_the_form_takes_a_load_as_it_is_typed_or_left_empty(dags, dag_id):
         param = copy.deepcopy(dags[dag_id].params.get_param(name))
         assert param.schema["section"]
         assert [param.resolve(value) for value in values] == values
+
+
+def test_a_fleet_always_concludes_and_renders_no_users_text(dags):
+    validate, loop, conclude = dags["size_fleet"].topological_sort()
+    assert (validate.is_setup, loop.deferrable, loop.template_fields) == (True, True, ())
+    assert (conclude.is_teardown, conclude.on_failure_fail_dagrun) == (True, True)
+
+
+def test_the_form_of_a_fleet_takes_what_is_typed_and_what_the_command_sends(dags, catalogue):
+    params = dags["size_fleet"].params
+    typed = {"services": "[{model: smollm2-135m, rate: 1, slo_ttft_ms: 500}]", "site": "example"}
+    typed |= {"modes": ["cpu_quota"], "price_per_hour": "2.5", "concurrency": 2, "duration_s": 9}
+    request = FleetRequest.parse(catalogue, chosen_by_user(params.dump() | typed, params.dump()))
+    assert FleetRequest.parse(catalogue, request.conf) == request
+    for name, value in [*params.dump().items(), *typed.items(), *request.conf.items()]:
+        param = copy.deepcopy(params.get_param(name))
+        assert param.resolve(value) == value
+        assert name == FORM_MARKER or param.schema["title"]
+        assert param.description or param.schema["description_md"]
 
 
 @pytest.mark.parametrize("dag_id", SWEEPS)

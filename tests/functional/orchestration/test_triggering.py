@@ -13,6 +13,7 @@ from cotenant.config.identity import mode_of
 from cotenant.config.probe_templates import Probe
 from cotenant.config.templates import Mode
 from cotenant.endpoints.params import site_request
+from cotenant.planning.fleet_run.request import FleetRequest
 from cotenant.planning.params import SweepRequest, find_input
 from cotenant.power.plan import plan_power
 from cotenant.probes.plan import plan_probes
@@ -28,7 +29,8 @@ from tests.support.probe_sites import catalogue_with
 NAMES_OF_TEMPLATES = "site model models engine suite trace modes probes services"
 CHOICES = """arrival search execution isolation baseline load_per one_per_node device loads
 energy_sources extractor isolator feature_groups abs_trainers dyn_trainers policy dataset
-waiting_policy sched_alg binpack_alg loop backfill filter_name job_states prefix_caching"""
+waiting_policy sched_alg binpack_alg loop backfill filter_name job_states prefix_caching
+compare_arms"""
 NUMBERS = """tenants share concurrency duration_s trials input_tokens output_tokens seed
 fault_trials gpus memory_use rates burstiness load_split slo_ttft_ms slo_itl_ms slo_percentile
 price_per_hour rounds margin_pct retries max_tenants time_limit_s duty_cycles idle_s stress_s rest_s
@@ -36,7 +38,7 @@ max_mae_w max_mape_pct row_s settle_s smooth_rows batches workers repeats arriva
 total_jobs job_runtime fractional_pct fractions cluster_size gpus_per_node cpus_per_node
 waiting_factor waiting_budget clip_time predict_wait time_estimator_error max_queue_length
 long_job_thres preempt_cloud_ratio data_gravity warmup_jobs pods trace_max_tokens
-load_factors inputs audio_s slo_latency_ms"""
+load_factors inputs audio_s slo_latency_ms spares max_repacks"""
 AS_THE_SITE_ALLOWS = "faults victims clock_steps addons probe_options node_selector"
 OF_OTHER_PARAMS = "arms grid include exclude"
 # These are only looked up: in the warehouse, the catalogue, an input folder or a grid's settings.
@@ -47,6 +49,7 @@ LOOKED_UP = {
     "placement_sweep": "study mode site nodes pods cluster",
     "burst_sweep": "study mode jobs include exclude",
 }
+CHAT = {"model": "smollm2-135m", "rate": 1, "slo_ttft_ms": 500}
 TEXT = "../x:1 {{ 7 * 7 }} $(id) ';"
 ARBITRARY_VALUES = [TEXT, [TEXT], {"image": TEXT}, [{"image": TEXT}], {TEXT: TEXT}]
 NO_PARAMS = "image command args env volumes host_paths namespace kubernetes_conn_id pod_override"
@@ -68,6 +71,7 @@ def planner(dag_id, catalogue):
     return {
         "compare_modes": (partial(plan_study, catalogue), {"site": "lab", "modes": "cpu_shared"}),
         "measure_endpoints": (partial(site_request, catalogue), {"site": "lab"}),
+        "size_fleet": (partial(FleetRequest.parse, catalogue), {"site": "lab", "services": [CHAT]}),
         "node_probe": (partial(plan_probes, catalogue), {"site": "lab"}),
         "power_model": (lambda given: plan_power(catalogue, given, None), {"site": "lab"}),
     }[dag_id]

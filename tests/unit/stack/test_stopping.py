@@ -1,11 +1,13 @@
 """Tests of the forms of id that `stop` takes."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 from uuid import UUID
 
 import pytest
 
 from cotenant.common.errors import InputError
+from cotenant.config.identity import fleet_study_id
 from cotenant.stack.dag_runs import StartedRun, find_run, top_level_runs
 
 API = SimpleNamespace()
@@ -53,3 +55,10 @@ def test_an_id_that_fits_two_runs_stops_neither(text):
 def test_a_studys_runs_are_listed_only_without_their_study():
     assert top_level_runs(ACTIVE) == [STUDY, *NIGHTLY]
     assert top_level_runs([STUDY_RUN]) == [STUDY_RUN]
+
+
+def test_a_fleets_study_is_listed_only_without_its_fleet():
+    fleet = StartedRun(None, API, "size_fleet", MANUAL, UUID("7" * 32))
+    study = replace(STUDY, run_id=fleet_study_id(fleet.warehouse_id, 1, "profile"))
+    assert top_level_runs([fleet, study, STUDY_RUN]) == [fleet]
+    assert top_level_runs([study, STUDY_RUN]) == [study]

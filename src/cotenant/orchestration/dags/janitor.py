@@ -3,12 +3,13 @@
 import logging
 from datetime import timedelta
 from functools import partial
+from uuid import UUID
 
 from airflow.sdk import DAG, conf, get_current_context, task
 
 from cotenant.benchmark.store.runs import RunRow
 from cotenant.common.errors import CotenantError
-from cotenant.config.identity import JANITOR_DAG_ID, STUDY_DAG_ID
+from cotenant.config.identity import FLEET_DAG_ID, JANITOR_DAG_ID, STUDY_DAG_ID
 from cotenant.config.job_plans import JOB_KINDS
 from cotenant.endpoints.commands import live_commands
 from cotenant.jobs.interruptions import latest_ending
@@ -78,10 +79,7 @@ def clear_nodes_and_rows(janitor: Janitor) -> None:
 
 
 def _close_studies_and_sweeps(janitor: Janitor) -> None:
-    """Mark as ended in the warehouse each study and simulation sweep with no active DAG run."""
-    # It imports Arrow, which parsing a DAG should not pay for.
-    from cotenant.planning.store.simulations import SimulationRow
-
+    """Mark as ended in the warehouse each study and simulation with no active DAG run."""
     unfinished = Unfinished(janitor.warehouse)
     for study_id, dag_run_id in unfinished.studies():
         runs = runs_of_study(janitor.warehouse, study_id)
@@ -92,9 +90,23 @@ def _close_studies_and_sweeps(janitor: Janitor) -> None:
             logger.warning("Closed the study %s, whose DAG run has ended", study_id)
     for simulation_id, dag_id, dag_run_id in unfinished.simulations():
         if not janitor.is_active(dag_id, dag_run_id):
-            stopped = latest_ending(janitor.warehouse, simulation_id).stopped
-            SimulationRow(janitor.warehouse, simulation_id).close(stopped)
-            logger.warning("Closed the simulation %s, whose DAG run has ended", simulation_id)
+            _close_simulation(janitor, simulation_id, dag_id)
+
+
+def _close_simulation(janitor: Janitor, simulation_id: UUID, dag_id: str) -> None:
+    """Close the row of a sweep, or that of a fleet once its study has been stopped."""
+    # These import Arrow and the planner, which parsing a DAG should not pay for.
+    from cotenant.planning.fleet_run.steps import StoredFleet
+    from cotenant.planning.store.simulations import SimulationRow
+
+    ending = latest_ending(janitor.warehouse, simulation_id)
+    if dag_id == FLEET_DAG_ID:
+        fleet = StoredFleet(janitor.warehouse, simulation_id)
+        fleet.stop_active_study(janitor.is_active)
+        fleet.close(ending)
+    else:
+        SimulationRow(janitor.warehouse, simulation_id).close(ending.stopped)
+    logger.warning("Closed the simulation %s, whose DAG run has ended", simulation_id)
 
 
 _DOC = """

@@ -11,7 +11,6 @@ from typing import Any
 from uuid import UUID
 
 from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator
-from airflow.providers.standard.triggers.external_task import DagStateTrigger
 from airflow.sdk import DAG, Context, get_current_context, task
 from airflow.sdk.exceptions import (
     AirflowException,
@@ -23,7 +22,6 @@ from cotenant.benchmark.deploy.preflight import plan_gaps
 from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.store.runs import RunRow
 from cotenant.common.errors import CotenantError
-from cotenant.common.retry import wait_until
 from cotenant.config.identity import STUDY_DAG_ID, bench_dag_id, study_run_id
 from cotenant.config.secrets import redacted
 from cotenant.jobs.interruptions import Ending, latest_ending, was_stopped
@@ -47,6 +45,7 @@ from cotenant.orchestration.task_context import (
     given_params,
     is_active,
 )
+from cotenant.orchestration.waiting import defer_until_ended, reschedule_until
 from cotenant.study.plan.build import Slot, describe_device_time, estimate_study, plan_study
 from cotenant.study.plan.next_step import (
     RunState,
@@ -87,9 +86,6 @@ _FAILURES = {
 
 # How Airflow's UI labels a turn: the mode's DAG, and the end of the run's id.
 _RUN_LABEL = "{{ task.trigger_dag_id }} {{ task.trigger_run_id.split('_', 2)[2] }}"
-# How long `conclude` holds a worker while a run is ending, and how long it then leaves it free.
-_RUN_END_WAIT_S = 20
-_RUN_END_PAUSE = timedelta(seconds=5)
 
 
 class RunModeOperator(TriggerDagRunOperator):
@@ -157,13 +153,7 @@ class RunModeOperator(TriggerDagRunOperator):
             case "start_run":
                 self._start_run(context, step.dag_run_id)
             case "wait_for_run":
-                trigger = DagStateTrigger(
-                    dag_id=self.trigger_dag_id,
-                    states=[*self.allowed_states, *self.failed_states],
-                    run_ids=[step.dag_run_id],
-                    poll_interval=self.poke_interval,
-                )
-                self.defer(trigger=trigger, method_name="execute_complete")
+                defer_until_ended(self, step.dag_run_id)
             case "wait_for_turn":
                 # A deferred task would keep the study's one running slot from the earlier task.
                 raise AirflowRescheduleException(datetime.now(UTC) + _TURN_POLL)
@@ -268,9 +258,7 @@ def conclude() -> None:
         active[:] = [each for each in active if is_active(context, *each)]
         return not active
 
-    if not wait_until(have_ended, _RUN_END_WAIT_S, poll_s=1):
-        logger.info("Waiting for the run %s of %s to end", active[0][1], active[0][0])
-        raise AirflowRescheduleException(datetime.now(UTC) + _RUN_END_PAUSE)
+    reschedule_until(have_ended, f"the end of {', '.join(run_id for _, run_id in active)}")
     with fail_without_retry():
         if failure := _close_study(context):
             study_id = services.dag_run_uuid(context)
@@ -285,7 +273,7 @@ def _open_study(context: Context) -> list[dict[str, Any]]:
 
     It also keeps autoscalers off the study's nodes, and pushes what later tasks need as XComs.
     """
-    plan = frozen_study(context, lambda found: plan_study(found, given_params(context), _find_gaps))
+    plan = frozen_study(context, lambda found: plan_study(found, given_params(context), find_gaps))
     for arm, reason in plan.skipped.items():
         logger.warning("Leaving out %s: %s", arm, reason)
     warehouse, study_id = services.connect_warehouse(), services.dag_run_uuid(context)
@@ -365,7 +353,7 @@ def _close_unstarted(context: Context, ending: Ending) -> None:
         _close_study(context)
 
 
-def _find_gaps(plan: RunPlan) -> list[str]:
+def find_gaps(plan: RunPlan) -> list[str]:
     """Return the reasons why this Airflow or the site cannot run a plan, so the study skips it."""
     if plan.mode.name not in {mode.name for mode in chosen_modes(services.catalogue())}:
         return ["Airflow's setting [cotenant] modes leaves out its DAG"]

@@ -26,8 +26,8 @@ from cotenant.warehouse.tables import simulation_cases, simulation_inputs, simul
 _SIMULATIONS = f"""
     SELECT simulation_id AS id, kind, origin, device_kind, status, failure, modes, planned_cases,
            stored_cases, started_at, dag_run_id,
-           CASE kind WHEN 'place' THEN '{PLACEMENT_DAG_ID}' WHEN 'burst' THEN '{BURST_DAG_ID}'
-               ELSE '{STUDY_DAG_ID}' END AS dag_id,
+           coalesce(s.dag_id, CASE kind WHEN 'place' THEN '{PLACEMENT_DAG_ID}'
+               WHEN 'burst' THEN '{BURST_DAG_ID}' ELSE '{STUDY_DAG_ID}' END) AS dag_id,
            ARRAY(SELECT DISTINCT coalesce(r.dag_id, '{STUDY_DAG_ID}') FROM results.runs r
                  WHERE r.run_id = ANY (s.run_ids)) AS dag_ids
     FROM results.simulations s
@@ -56,9 +56,20 @@ class SimulationRow:
     def __init__(self, engine: Engine, simulation_id: UUID) -> None:
         self._engine, self._key = engine, {"simulation_id": simulation_id}
 
-    def open(self, planned: Simulation, cases: int, dag_id: str, dag_run_id: str) -> None:
-        """Insert the simulation as running. Its input files go too, since workers share no disk."""
+    def open(
+        self,
+        planned: Simulation,
+        cases: int,
+        dag_id: str,
+        dag_run_id: str,
+        device_kind: str | None = None,
+    ) -> None:
+        """Insert the simulation as running. Its input files go too, since workers share no disk.
+
+        `device_kind` is for a simulation that has no measurements yet from which to tell it.
+        """
         header = simulation_record(planned) | {"status": "running", "planned_cases": cases}
+        header |= {"device_kind": device_kind} if device_kind else {}
         files = (file for item in planned.inputs.values() for file in item)
         inputs = [
             record | {"content": file.content}
@@ -100,6 +111,25 @@ class SimulationRow:
         """Store finished cases, skipping any that are already stored."""
         with self._engine.begin() as connection:
             self.insert_cases(connection, cases)
+
+    @retry_on_disconnect
+    def replace_outcomes(self, simulation: Simulation) -> None:
+        """Replace the stored cases, with their notes and runs, as a fleet's new plan does."""
+        header, cases = simulation_record(simulation), case_records(simulation)
+        values = {"run_ids": list(map(UUID, header["run_ids"])), "notes": header["notes"]}
+        change = update(simulations).filter_by(**self._key).values(planned_cases=len(cases))
+        with self._engine.begin() as connection:
+            connection.execute(change.values(values))
+            connection.execute(simulation_cases.delete().filter_by(**self._key))
+            self.insert_cases(connection, cases)
+
+    @retry_on_disconnect
+    def end(self, status: str, failure: str | None = None) -> str | None:
+        """Set the final status unless it has one already, and return the stored failure, if any."""
+        change = update(simulations).filter_by(**self._key, status="running")
+        with self._engine.begin() as connection:
+            connection.execute(change.values(status=status, failure=failure, ended_at=func.now()))
+            return connection.scalar(select(simulations.c.failure).filter_by(**self._key))
 
     def close(self, stopped: str | None = None) -> str | None:
         """Set the final status from the stored cases, and return the failure, if any.

@@ -67,6 +67,14 @@ class SlotRun(NamedTuple):
     dag_run_id: str
     run_id: UUID | None
     status: str | None
+    failure: str | None
+
+
+def study_of_dag_run(engine: Engine, dag_run_id: str) -> UUID | None:
+    """Return the id of the study that this run of `compare_modes` has stored, if it has."""
+    query = select(studies.c.study_id).filter_by(dag_run_id=dag_run_id)
+    with engine.connect() as connection:
+        return connection.scalar(query.order_by(studies.c.started_at.desc()).limit(1))
 
 
 def running_study_of(engine: Engine, dag_id: str, dag_run_id: str) -> RunningStudy | None:
@@ -86,7 +94,8 @@ def runs_of_study(engine: Engine, study_id: UUID) -> list[SlotRun]:
     """Return the runs that a study has planned, in their order."""
     same_run = and_(*(runs.c[key] == study_slots.c[key] for key in ("dag_id", "dag_run_id")))
     query = (
-        select(*(study_slots.c[name] for name in SlotRun._fields[:4]), runs.c.run_id, runs.c.status)
+        select(*(study_slots.c[name] for name in SlotRun._fields[:4]))
+        .add_columns(*(runs.c[name] for name in SlotRun._fields[4:]))
         .outerjoin_from(study_slots, runs, same_run)
         .where(study_slots.c.study_id == study_id)
         .order_by(study_slots.c.position)

@@ -1,0 +1,188 @@
+"""The DAG `size_fleet`, which profiles services, packs them on devices and verifies the plan.
+
+`PlanFleetOperator` loops: it plans from the stored runs, and starts a study of the runs that the
+plan lacks. It gathers facts, and does what `planning.fleet_run.next_step` decides. The tasks import
+the planner only when they run, since parsing a DAG should not pay for SciPy, Numba and Arrow.
+"""
+
+import logging
+from datetime import timedelta
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator
+from airflow.sdk import DAG, Context, get_current_context, task
+
+from cotenant.common.errors import CotenantError
+from cotenant.config.identity import FLEET_DAG_ID, STUDY_DAG_ID
+from cotenant.jobs.interruptions import Ending, was_stopped
+from cotenant.orchestration import services
+from cotenant.orchestration.dag_defaults import REPEATABLE, new_dag
+from cotenant.orchestration.dags.study import find_gaps
+from cotenant.orchestration.form import fleet_form, with_form
+from cotenant.orchestration.life_cycle import operator_of
+from cotenant.orchestration.modes import catalogue_for_parsing
+from cotenant.orchestration.resuming import ending_of, monitored, validating
+from cotenant.orchestration.stopping import Stopped, interruptions_of
+from cotenant.orchestration.task_context import fail_without_retry, given_params, is_active
+from cotenant.orchestration.waiting import defer_until_ended, reschedule_until
+from cotenant.study.store.studies import study_of_dag_run
+
+if TYPE_CHECKING:
+    from cotenant.planning.fleet_run.next_step import StudyState
+    from cotenant.planning.fleet_run.steps import RecordedStudy, StoredFleet
+
+logger = logging.getLogger(__name__)
+# These cover the task's own death and outages, which must not end a fleet whose study is healthy.
+_TASK_RETRIES = 10
+
+
+class PlanFleetOperator(TriggerDagRunOperator):
+    """Plans a fleet, and runs one study after another until the plan is verified."""
+
+    # A study's conf holds users' text, in which a template could ask for a connection's password.
+    template_fields = ()
+
+    def execute(self, context: Context) -> None:
+        ti = context["ti"]
+        # Clearing a task raises its `max_tries`, so this is true for the first try after that.
+        self._go_on(context, was_cleared=ti.try_number - 1 == ti.max_tries - _TASK_RETRIES)
+
+    def execute_complete(self, context: Context, event: tuple[str, dict[str, Any]]) -> None:
+        """Go on after the study for which the task had deferred has ended."""
+        self._go_on(context, was_cleared=False)
+
+    def _go_on(self, context: Context, was_cleared: bool) -> None:
+        """Wait for a study or start one, which defers the task, or else end it."""
+        from cotenant.planning.fleet_run.next_step import action_after
+
+        fleet = _fleet(context)
+        # Airflow defers and triggers by exceptions, which must not be recorded as failures.
+        with monitored(context):
+            if was_cleared:
+                fleet.row.reopen()
+            last = fleet.last_study()
+            action = action_after(last and _state_of(context, last), was_cleared)
+            if action == "stop":
+                interruptions_of(context["dag_run"]).note("stopped", "Its study was stopped")
+                raise Stopped
+            if action == "plan":
+                last = _plan(context, fleet)
+            if last is None:
+                return
+            if action != "wait":
+                _require_startable(context)
+            self.conf = last.study.conf(fleet.request().params.rounds)
+        if action == "wait":
+            defer_until_ended(self, last.dag_run_id)
+        self.trigger_run_id = last.dag_run_id
+        super().execute(context)
+
+
+def build_fleet_dag() -> DAG:
+    """Build `size_fleet`, which goes from a list of services to a verified plan."""
+    description = "Plans which services share which devices, and verifies the plan by running it."
+    with new_dag(FLEET_DAG_ID, description, _DOC, "study") as dag:
+        first = operator_of(validate())
+        loop = PlanFleetOperator(
+            task_id="plan_and_measure",
+            trigger_dag_id=STUDY_DAG_ID,
+            logical_date=None,
+            wait_for_completion=True,
+            deferrable=True,
+            poke_interval=2,
+            # Clearing this task clears a study that was stopped, which then runs what it lacks.
+            reset_dag_run=True,
+            openlineage_inject_parent_info=False,
+            execution_timeout=timedelta(days=30),
+            retries=_TASK_RETRIES,
+            retry_delay=timedelta(seconds=5),
+        )
+        # A teardown, so that the study is stopped even if the DAG run is marked as failed.
+        last = operator_of(conclude())
+        first >> loop >> last.as_teardown(setups=first, on_failure_fail_dagrun=True)
+    return with_form(dag, fleet_form(catalogue_for_parsing()))
+
+
+@task(do_xcom_push=False, show_return_value_in_logs=False, **REPEATABLE)
+def validate() -> None:
+    """Check and store the services and the params. A retry keeps those that were stored first."""
+    from cotenant.planning.fleet_run.request import FleetRequest
+
+    with validating(context := get_current_context(), _close_unstarted):
+        if (fleet := _fleet(context)).row.reopen() is None:
+            catalogue = services.catalogue()
+            request = FleetRequest.parse(catalogue, given_params(context))
+            fleet.open(catalogue, request, context["dag_run"].run_id)
+
+
+@task(do_xcom_push=False, show_return_value_in_logs=False, **REPEATABLE)
+def conclude() -> None:
+    """Stop any study that is still running, and succeed only if the stored plan is verified."""
+    ending, fleet = ending_of(context := get_current_context()), _fleet(context)
+    stop_study = partial(fleet.stop_active_study, partial(is_active, context))
+    reschedule_until(lambda: not stop_study(), "the end of its study")
+    with fail_without_retry():
+        if failure := fleet.close(ending):
+            raise CotenantError(failure)
+
+
+def _fleet(context: Context) -> "StoredFleet":
+    from cotenant.planning.fleet_run.steps import StoredFleet
+
+    return StoredFleet(services.connect_warehouse(), services.dag_run_uuid(context))
+
+
+def _plan(context: Context, fleet: "StoredFleet") -> "RecordedStudy | None":
+    """Store a new plan, and return the study that it needs, or None if it is verified."""
+    decision = fleet.plan(services.catalogue(), context["dag_run"].clear_number or 0, find_gaps)
+    for note in decision.notes:
+        logger.warning("%s", note)
+    if decision.failure:
+        raise CotenantError(decision.failure)
+    if not decision.studies:
+        logger.info("The plan is verified")
+        return None
+    logger.info("The plan needs: %s", ", ".join(run.name for run in decision.studies[0].runs))
+    return fleet.last_study()
+
+
+def _state_of(context: Context, recorded: "RecordedStudy") -> "StudyState":
+    """Return what Airflow and the warehouse know about one of the fleet's studies."""
+    from cotenant.planning.fleet_run.next_step import StudyState
+
+    dag_run_id, warehouse = recorded.dag_run_id, services.connect_warehouse()
+    return StudyState(
+        is_in_airflow=context["ti"].get_dr_count(STUDY_DAG_ID, run_ids=[dag_run_id]) > 0,
+        is_active=is_active(context, STUDY_DAG_ID, dag_run_id),
+        is_stored=study_of_dag_run(warehouse, dag_run_id) is not None,
+        was_stopped=was_stopped(warehouse, STUDY_DAG_ID, dag_run_id),
+    )
+
+
+def _require_startable(context: Context) -> None:
+    """Refuse to start a study that Airflow would not run, or for which nobody would wait."""
+    if context["ti"].get_dag(STUDY_DAG_ID).is_paused:
+        raise CotenantError(f"{STUDY_DAG_ID} is paused. Unpause it, and clear this DAG run.")
+    # A task that was marked by hand goes on for some seconds.
+    if interruptions_of(context["dag_run"]).ending().stopped:
+        raise Stopped
+
+
+def _close_unstarted(context: Context, ending: Ending) -> None:
+    """Close the row of a fleet whose `validate` has failed or was stopped."""
+    fleet = _fleet(context)
+    fleet.stop_active_study(partial(is_active, context))
+    fleet.close(ending)
+
+
+_DOC = """
+Profiles each service alone, packs the services on the fewest or cheapest devices, and runs each
+mix of that plan at its planned load. If a mix misses an SLO, it packs again. Stored runs are
+reused, and the others run as studies of `compare_modes`.
+
+The DAG run succeeds only if the plan is verified. To stop it with its study, mark it as failed; to
+resume it, clear it.
+
+Results: the run's **Report** tab, or `results.fleet_sizes`.
+"""

@@ -1,0 +1,229 @@
+"""Decides what a run of `size_fleet` does next: wait for a study, start one, succeed or fail.
+
+The decisions here are pure, and the operator only gathers facts and acts.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any, Literal, NamedTuple
+
+from cotenant.benchmark.plan.build import plan_run
+from cotenant.common.errors import InputError
+from cotenant.common.text import listed
+from cotenant.common.validation import Model
+from cotenant.config.catalogue import Catalogue
+from cotenant.config.params import MAX_LISTED_ARMS
+from cotenant.planning.fleet_run.request import FleetRequest
+from cotenant.planning.sizing.card_types import card_types_of_site
+from cotenant.planning.sizing.configurations import MeasurementSource
+from cotenant.planning.sizing.layout import CardType, NeededRun
+from cotenant.planning.sizing.packed import FleetPlan, plan_fleet
+from cotenant.planning.sizing.prices import Prices
+from cotenant.planning.sweep import Outcome
+from cotenant.study.plan.build import FindGaps
+
+Stage = Literal["profile", "verify"]
+_MOST_NAMED = 5
+_NO_USABLE_RESULT = "it ran, but gave no result on which a plan may rest; its report says why"
+
+
+class FleetStudy(Model):
+    """One study that measures runs which a plan lacks: profiles, or mixes to verify."""
+
+    stage: Stage
+    runs: list[NeededRun]
+    # How many more runs the plan lacked, for which the study had no room.
+    runs_left: int = 0
+
+    def conf(self, rounds: int) -> dict[str, Any]:
+        """Return the params of `compare_modes`."""
+        arms = [{"mode": run.mode, "name": run.name, **run.params} for run in self.runs]
+        return {"arms": arms, "rounds": rounds, "compare_arms": False}
+
+
+@dataclass(frozen=True)
+class StudyState:
+    """The state, in Airflow and the warehouse, of the last study that a fleet has recorded."""
+
+    is_in_airflow: bool = True
+    is_active: bool = False
+    is_stored: bool = True
+    was_stopped: bool = False
+
+
+def action_after(
+    last: StudyState | None, was_cleared: bool
+) -> Literal["wait", "start", "stop", "plan"]:
+    """Decide whether to wait for the last study, to start it, to stop with it or to plan anew.
+
+    Clearing the fleet's task resumes a stopped study, but one of Airflow's retries must not.
+    """
+    if last is None:
+        return "plan"
+    if last.is_active:  # Starting it again would clear it, and throw its work away.
+        return "wait"
+    if not last.is_in_airflow:
+        # Either it was deleted, or the task died just before it could trigger the study.
+        return "plan" if last.is_stored else "start"
+    if last.was_stopped:
+        return "start" if was_cleared else "stop"
+    return "plan"
+
+
+class TriedRun(NamedTuple):
+    """A run that a fleet has tried to get, and why it has not succeeded in every round."""
+
+    run: NeededRun
+    failure: str | None
+
+
+class History(NamedTuple):
+    """What a fleet has run since it was triggered or last cleared."""
+
+    tried: Sequence[TriedRun] = ()
+    # The packings whose mixes have all been tried.
+    packings: int = 0
+
+
+class Decision(NamedTuple):
+    """The plan as it stands, and the runs that come next or the reason why none can help."""
+
+    outcomes: Sequence[Outcome] = ()
+    # Sentences on the modes and runs that the plan has to do without.
+    notes: Sequence[str] = ()
+    # They hold every run that the plan lacks. The first is started, and then a new plan is made.
+    studies: Sequence[FleetStudy] = ()
+    # With neither a study nor a failure, the plan is verified.
+    failure: str | None = None
+
+
+def decide(
+    catalogue: Catalogue,
+    request: FleetRequest,
+    sources: Sequence[MeasurementSource],
+    history: History,
+    find_gaps: FindGaps = lambda _: (),
+) -> Decision:
+    """Plan the fleet from the stored runs, and say which runs it needs next.
+
+    `find_gaps` lists why the cluster cannot take a run, which is then given up without being tried.
+    """
+    params, cards, left_out = request.params, list[CardType](), list[str]()
+    for site, price in zip_longest(params.site, params.price_per_hour):
+        modes = params.modes or None
+        found, reasons = card_types_of_site(catalogue, site, modes, sources, params.concurrency)
+        cards += [e.model_copy(update={"price_per_hour": price}) if price else e for e in found]
+        left_out += [f"Left out {mode} on {site}: {why}." for mode, why in reasons.items()]
+
+    def plan_on(usable: Sequence[CardType], given_up: Sequence[NeededRun]) -> FleetPlan:
+        return plan_fleet(
+            catalogue,
+            request.demands,
+            usable,
+            sources,
+            Prices(),
+            params.spares,
+            params.duration_s,
+            given_up,
+        )
+
+    def why_refused(run: NeededRun) -> str | None:
+        try:
+            return "; ".join(find_gaps(plan_run(catalogue, run.mode, run.params))) or None
+        except InputError as error:
+            return str(error)
+
+    return next_studies(plan_on, cards, left_out, history, why_refused, params.max_repacks)
+
+
+def next_studies(
+    plan_on: Callable[[Sequence[CardType], Sequence[NeededRun]], FleetPlan],
+    cards: Sequence[CardType],
+    left_out: Sequence[str],
+    history: History,
+    why_refused: Callable[[NeededRun], str | None],
+    max_repacks: int,
+) -> Decision:
+    """Return the first plan that asks only for runs which can be had, with the studies of those.
+
+    No run is tried twice. `plan_on(cards, given_up)` first gets the chance to do without such a
+    run, as it can with one of several profiles. If it cannot, the run's card type is left out.
+    """
+    given_up: list[TriedRun] = []
+    dropped: list[str] = []
+    plan = FleetPlan([], [], None, None)
+    while cards:
+        plan = plan_on(cards, [each.run for each in given_up])
+        if lost := [run for run in plan.needed_runs if _find(given_up, run)]:
+            needing = _cards_that_need(lost[0], cards)
+            cards = [card for card in cards if card not in needing]
+            dropped += [f"Left out {card.name}, which lacks a run that failed." for card in needing]
+        elif found := list(_unobtainable(plan.needed_runs, history.tried, why_refused)):
+            given_up += found
+        else:
+            break
+    failed = [each for each in history.tried if each.failure and not _find(given_up, each.run)]
+    problems = _describe([*given_up, *failed])
+    standing = Decision(plan.outcomes, [*left_out, *dropped, *problems])
+    if not cards:
+        failure = ["No sharing mode is left to plan with.", *(problems or left_out)[:_MOST_NAMED]]
+    elif plan.stage == "verify" and history.packings > max_repacks:
+        opening = (
+            f"The plan is not verified, and max_repacks ({max_repacks}) allows no further try."
+        )
+        causes = [*(f"{miss}." for miss in reversed(plan.misses)), *problems]
+        failure = [opening, *causes[:_MOST_NAMED]]
+    elif plan.stage:
+        return standing._replace(studies=list(_studies(plan.stage, plan.needed_runs)))
+    elif plan.label == "verified":
+        return standing
+    else:
+        failure = [f"There is no plan: {plan.failure}.", *problems[:_MOST_NAMED]]
+    return standing._replace(failure=" ".join(failure))
+
+
+def _cards_that_need(run: NeededRun, cards: Sequence[CardType]) -> Sequence[CardType]:
+    """Return the card types of a run's site and mode. A profile of a whole device serves all."""
+    of_site = [card for card in cards if card.params["site"] == run.params["site"]]
+    return [card for card in of_site if card.mode == run.mode] or of_site or cards
+
+
+def _find(tried: Sequence[TriedRun], run: NeededRun) -> TriedRun | None:
+    """Return the try of the same run. Names play no part, since each packing numbers its mixes."""
+    return next((e for e in tried if (e.run.mode, e.run.params) == (run.mode, run.params)), None)
+
+
+def _unobtainable(
+    needed: Sequence[NeededRun],
+    tried: Sequence[TriedRun],
+    why_refused: Callable[[NeededRun], str | None],
+) -> Iterator[TriedRun]:
+    """Yield each needed run that has been tried already or cannot start, with the cause."""
+    for run in needed:
+        if earlier := _find(tried, run):
+            yield TriedRun(run, earlier.failure or _NO_USABLE_RESULT)
+        elif why := why_refused(run):
+            yield TriedRun(run, f"it cannot start: {why}")
+
+
+def _describe(problems: Sequence[TriedRun]) -> list[str]:
+    """Return a sentence for each cause for which runs are lacking, with the runs and services."""
+    by_cause = defaultdict(list)
+    for run, failure in problems:
+        by_cause[f"{run.mode} on {run.params['site']}", str(failure).rstrip(".")].append(run)
+    sentences = []
+    for (place, cause), runs in by_cause.items():
+        services = (each for run in runs for each in run.params["services"])
+        names = list(dict.fromkeys(each.get("name") or each["model"] for each in services))
+        more = [f"{len(names) - _MOST_NAMED} more"] * (len(names) > _MOST_NAMED)
+        sentences.append(f"A run of {listed(names[:_MOST_NAMED] + more)} under {place}: {cause}.")
+    return sentences
+
+
+def _studies(stage: Stage, runs: list[NeededRun]) -> Iterator[FleetStudy]:
+    """Yield as few studies as can take the runs."""
+    for first in range(0, len(runs), MAX_LISTED_ARMS):
+        end = first + MAX_LISTED_ARMS
+        yield FleetStudy(stage=stage, runs=runs[first:end], runs_left=len(runs[end:]))
