@@ -27,9 +27,9 @@ _MOST_REQUESTS = 5000
 _FULL_GROUP = 50
 # Where the search for delay_s, batch_s, request_s and token_s starts, as parts of a short latency.
 _STARTS = ((0.05, 0.05, 0.45, 0.45), (0.05, 0.8, 0.05, 0.05), (0.7, 0.1, 0.1, 0.1))
-# A delay and a cost per batch both raise the capacity, so each is held back with this weight and
-# grows only as far as the records demand.
-_RESTRAINT = 0.03
+# A delay and a cost per batch both raise the capacity, so each has a penalty and grows only as far
+# as the records demand. The delay's is higher, since it builds no queue at all.
+_PENALTIES = np.array([0.06, 0.01])
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,14 +88,14 @@ def _serve(
     while first < count:
         start_s = max(free_s, arrival_s[first])
         bound = min(count, first + min(most_requests, concurrency))
-        after, total, factors = first + 1, tokens[first], jitter[first % len(jitter)]
+        after, total = first + 1, tokens[first]
         # An idle server starts on the first request, even if others arrive at the same instant.
         while after < bound and arrival_s[after] < start_s and total + tokens[after] <= most_tokens:
             total += tokens[after]
-            factors += jitter[after % len(jitter)]
             after += 1
-        size = after - first
-        free_s = start_s + (batch_s + request_s * size + token_s * total) * factors / size
+        free_s = start_s + batch_s * jitter[first % len(jitter)]
+        for index in range(first, after):
+            free_s += (request_s + token_s * tokens[index]) * jitter[index % len(jitter)]
         for index in range(first, after):
             end_s[index] = free_s + delay_s
             if index + concurrency < count:
@@ -141,7 +141,7 @@ def fit_batches(recordings: Sequence[Recording], limits: ServerLimits) -> BatchM
 
         def errors(parts: _Floats) -> _Floats:
             misses = [target.errors(model(parts), limits) for target in targets]
-            return np.concatenate([*misses, _RESTRAINT * (parts[:2] - 1)])
+            return np.concatenate([*misses, _PENALTIES * (parts[:2] - 1)])
 
         searches = (
             least_squares(errors, np.add(start, 1), bounds=(1, np.inf), diff_step=3e-3, max_nfev=30)
@@ -183,7 +183,7 @@ def _target(recording: Recording) -> _Target:
         ),
         measured,
         groups,
-        np.bincount(groups, _latencies_s(recording)[:_MOST_REQUESTS]),
+        np.bincount(groups, _latencies_s(recording)[:_MOST_REQUESTS]).astype(np.float64),
         np.sqrt(np.minimum(counts / _FULL_GROUP, 1)),
     )
 

@@ -22,10 +22,11 @@ _Floats = NDArray[np.float64]
 
 MIN_REQUESTS = 24
 # A fit fails if, beyond sampling noise, the server was this many times slower or faster than the
-# model. A model that is too slow only wastes capacity, so it has more room.
-MOST_SLOWER, MOST_FASTER = 1.35, 2.0
-# The one-sided confidence of each bound on sampling noise.
-_CONFIDENCE = 0.975
+# model. A model that is too slow only wastes capacity, so it has more room, and only its
+# medians count.
+MOST_SLOWER, MOST_FASTER = 1.5, 2.0
+# The one-sided confidence of the bounds on the sampling noise of a percentile, and of a speed.
+_CONFIDENCE, _MARGIN_CONFIDENCE = 0.975, 0.95
 # Of a load that the checked model is fitted on, this part of the requests is held out, at the end.
 _LATER_PART = 1 / 3
 # A load is checked only on at least this many requests.
@@ -141,8 +142,10 @@ class Predictor(NamedTuple):
             f"{name}_ms": residuals.applied(getattr(replayed, f"{name}_ms"))
             for name, residuals in self.residuals.items()
         }
-        # A request that generates no tokens has its end as its first token.
-        return replayed._replace(**{"ttft_ms": varied["latency_ms"]} | varied)
+        if list(varied) == ["latency_ms"]:
+            # A request that generates no tokens has its end as its first token.
+            varied["ttft_ms"] = varied["latency_ms"]
+        return replayed._replace(**varied)
 
 
 @dataclass(frozen=True)
@@ -193,8 +196,10 @@ def fit_latency(kind: str, recordings: Sequence[Recording], limits: ServerLimits
     trial = Predictor.fitted(kind, training, limits)
     checks = [check for each in held_out for check in _checks(trial, each, kind, limits)]
     predictor = Predictor.fitted(kind, recordings, limits)
-    slowdown = max(1, *(check.slowdown for check in checks))
-    slowdown *= _sampling_margin(predictor.model, recordings, limits)
+    worst = max(1, *(check.slowdown for check in checks))
+    margin = _sampling_margin(predictor.model, recordings, limits)
+    # The model's error and the sampling noise are independent, so their squares add.
+    slowdown = float(np.exp(np.hypot(np.log(worst), np.log(margin))))
     seen = _seen(predictor.model, recordings, limits)
     return Fit(_failure(checks), predictor, seen, 100 * (slowdown - 1), checks)
 
@@ -340,7 +345,7 @@ def _slowdown_into(predicted_ms: _Floats, low_ms: float, high_ms: float) -> floa
 def _failure(checks: Sequence[Check]) -> Reason | None:
     """Return the reason for the check that is furthest beyond its limit, if any is."""
     slowest = max(checks, key=lambda check: check.slowdown)
-    fastest = min(checks, key=lambda check: check.slowdown)
+    fastest = min((check for check in checks if check.rank == 50), key=lambda each: each.slowdown)
     if slowest.slowdown > MOST_SLOWER:
         code, check = FitReason.TOO_FAST, slowest
     elif fastest.slowdown < 1 / MOST_FASTER:
@@ -355,9 +360,10 @@ def _sampling_margin(
 ) -> float:
     """Return how many times slower the server may be on average than it was in these records.
 
-    It is Student's bound on the mean, over a few stretches of each recording. Whole stretches are
-    the samples because a server's speed drifts. An open loop's waits would magnify the drift, so
-    its requests count only from their first token, or else only if they found the server idle.
+    It is Student's bound on the mean of one recording, since the capacity rests mostly on the
+    heaviest. The samples are stretches of the recordings, because a server's speed drifts. An open
+    loop's waits would magnify the drift, so its requests count only from their first token, or else
+    only if they found the server idle.
     """
     from scipy.special import stdtrit  # SciPy is slow to import.
 
@@ -378,7 +384,7 @@ def _sampling_margin(
         ]
     if len(logs) < 2:
         return MOST_SLOWER
-    noise = stdtrit(len(logs) - 1, _CONFIDENCE) * np.std(logs, ddof=1) / np.sqrt(len(logs))
+    noise = stdtrit(len(logs) - 1, _MARGIN_CONFIDENCE) * np.std(logs, ddof=1) / np.sqrt(_STRETCHES)
     return float(np.exp(noise))
 
 

@@ -204,7 +204,7 @@ class _Replayer:
         """Return how many times larger each request's steps would be with all the server's slots.
 
         A replay with fewer slots makes requests wait longer, but it also makes their tokens come
-        faster. A step's time grows at most in proportion to its requests, which bounds the ITL.
+        faster. A step's time grows at most in proportion to its requests, so the ITL is scaled.
         """
         events_s = np.concatenate([timings.arrival_s, timings.end_s])
         order = np.argsort(events_s, kind="stable")
