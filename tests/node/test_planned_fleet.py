@@ -79,5 +79,5 @@ def test_the_servers_start_with_their_secrets_and_outlive_a_runs_teardown(
         cluster = Cluster(lambda: new_client_from_config(str(kubeconfig)))
         assert remove_leftovers(cluster, harness.node.name, NO_ATTEMPT) == []
         replies = {name: httpx.get(url, trust_env=False).json() for name, url in urls.items()}
-    assert replies == dict.fromkeys(("n", "model-7-b"), [*words[:-1], "from the Secret"])
+    assert replies == {name: [*words[:-1], "from the Secret"] for name in ("n", "model-7-b")}
     assert kubectl(kubeconfig, "get", "deployments,pods", "-l", "app.kubernetes.io/name") == ""

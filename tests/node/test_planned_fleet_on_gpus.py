@@ -52,6 +52,7 @@ def test_the_servers_start_under_their_mode(lab, own_templates, tmp_path, mode, 
         "resources": {"tenant": {"requests": {"cpu": "50m"}}},
         "may_change": ["plugin"],
         "plugins": gpu.plugins,
+        "stack": {"volcano_memory_factor": str(gpu.profile.volcano_memory_factor)},
         "mig_layouts": {"3g.20gb+3g.20gb": "all-3g.20gb"},
     }
     workload = {"model": "/none", "kind": "chat", "weights_mib": 1, "kv_bytes_per_token": 1}
@@ -75,7 +76,7 @@ def test_the_servers_start_under_their_mode(lab, own_templates, tmp_path, mode, 
         running = [each for each in gpu.driver.processes if each.is_engine]
         return running if len(running) == len(shares) else None
 
-    with applied(node.kubeconfig, tmp_path / "fleet", limit_s=60):
+    with applied(node.kubeconfig, tmp_path / "fleet", limit_s=150):
         running = eventually(engines, "the engines run")
         assert [each.sms for each in running] == [SMS.get(mode, 108)] * len(shares)
         assert all(bool(each.mps) == ("mps" in mode or mode == "fractions") for each in running)

@@ -53,7 +53,8 @@ def applied(kubeconfig, folder, limit_s=300):
         try:
             kubectl(kubeconfig, "wait", "deployment", *ours, "--for=condition=Available", limit)
         except AssertionError as error:
-            raise AssertionError(kubectl(kubeconfig, "describe", "pods", *ours)) from error
+            nodes = kubectl(kubeconfig, "get", "nodes", "--show-labels")
+            raise AssertionError(nodes + kubectl(kubeconfig, "describe", "pods", *ours)) from error
         with ExitStack() as forwards:
             yield {x: forwards.enter_context(_forward(kubeconfig, namespace, x)) for x in names}
     finally:

@@ -2,6 +2,7 @@
 
 - `fit` says whether models fit in the memory of one GPU, which `cards` describes as a site.
 - `sizing` counts the GPUs that a set of services needs.
+- `deploy` writes the Kubernetes files of such a plan.
 - `placement` simulates scheduling policies for pods that share GPUs.
 - `queueing` simulates a job queue that sends its overflow to the cloud.
 - `stranded` finds the idle GPUs of a real cluster that its pods cannot use.

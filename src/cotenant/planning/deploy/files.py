@@ -65,10 +65,10 @@ def deployment_files(
         files[LOAD_FILE] = json.dumps(list(map(_load_of, checked)), indent=2) + "\n"
 
     found = find_differences(nodes, objects, settings, fingerprints or {})
-    spares, differences = [mix for mix in mixes if not mix.instances], list(found.values())
+    spares, differences = [mix for mix in mixes if not mix.instances], [each.text for each in found]
     contents = Contents(label, namespace, nodes, spares, objects, settings, checked, differences)
     files["README.md"] = readme(contents)
-    return Deployment(files, differences, [code.partition(":")[0] for code in found])
+    return Deployment(files, differences, [each.code for each in found])
 
 
 def _load_of(service: Service) -> dict[str, Any]:

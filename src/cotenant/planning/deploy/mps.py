@@ -121,9 +121,10 @@ def _start_version_3(plan: RunPlan) -> list[str]:
         else:
             admissions.append(f"touch {folder}/{_READY}")
     return [
-        # A pod that sees every GPU of its node has the index or the UUID of its own in this variable.
+        # A pod that sees all of the GPUs has the index or the UUID of its own in this variable.
         'gpu="${CUDA_VISIBLE_DEVICES:-0}"',
-        """uuid=$(nvidia-smi -L | grep -e "^GPU $gpu:" -e "UUID: $gpu" | grep -o 'GPU-[0-9a-f-]*')""",
+        'listed=$(nvidia-smi -L | grep -e "^GPU $gpu:" -e "UUID: $gpu")',
+        """uuid=$(echo "$listed" | grep -o 'GPU-[0-9a-f-]*')""",
         'cat > "$CUDA_MPS_LOG_DIRECTORY/mps.toml" << END',
         *settings,
         "END",

@@ -7,6 +7,8 @@ from cotenant.benchmark.deploy.manifests import frontend_pod, with_mode, workloa
 from cotenant.benchmark.plan.run_plan import RunPlan, Tenant
 from cotenant.benchmark.plan.serving import FlagReader
 from cotenant.benchmark.plan.tenants import object_name
+from cotenant.common.errors import InputError
+from cotenant.config.expressions import merge
 from cotenant.config.secrets import map_strings
 from cotenant.kube.agents import PROGRAMS_DIR, program_files
 from cotenant.kube.pods import (
@@ -23,6 +25,9 @@ from cotenant.planning.deploy.nodes import Card
 
 # The builders of a run's pods need one. Nothing of it is left in a template.
 NO_ATTEMPT = AttemptId(UUID(int=0), 1)
+VOLCANO_MEMORY = "volcano.sh/vgpu-memory"
+# The key of a site's `stack` that gives the MiB in one unit of that resource.
+VOLCANO_FACTOR = "volcano_memory_factor"
 _JOB_RUNNER = f"{PROGRAMS_DIR}/job_runner.py"
 # These take a GPU's index on its node as well as its UUID.
 _DEVICE_VARIABLES = (VISIBLE_DEVICES, "CUDA_VISIBLE_DEVICES")
@@ -30,6 +35,7 @@ _DEVICE_VARIABLES = (VISIBLE_DEVICES, "CUDA_VISIBLE_DEVICES")
 
 def tenant_template(card: Card, plan: RunPlan, tenant: Tenant) -> Manifest:
     """Return the pod template of a tenant's server or job. `plan` is that tenant's."""
+    tenant = _in_volcano_units(plan, tenant)
     pod = workload_pod(plan, NO_ATTEMPT, tenant, _own_command(plan, tenant))
     if plan.mode.mps_daemon:
         pod = with_mode(plan, tenant, pod, {"pipe_dir": client_folder(card, plan, tenant)})
@@ -73,7 +79,7 @@ def as_template(card: Card, plan: RunPlan, pod: Manifest) -> Manifest:
 def for_card(card: Card, plan: RunPlan, manifest: Manifest) -> Manifest:
     """Return a manifest that names the card's own objects, and no GPU of another node."""
     of_run = object_name(plan, 0)
-    manifest = map_strings(manifest, lambda _, text: text.replace(of_run, card.name))
+    manifest = dict(map_strings(manifest, lambda _, text: text.replace(of_run, card.name)))
     uuid = plan.site.device.uuid
     if uuid and not card.node.hostname:
         _forget_gpu(manifest, uuid, card)
@@ -101,6 +107,24 @@ def _forget_gpu(manifest: Manifest, uuid: str, card: Card) -> None:
             exact = request.get("exactly", request)
             if kept := [each for each in exact.pop("selectors", []) if uuid not in str(each)]:
                 exact["selectors"] = kept
+
+
+def _in_volcano_units(plan: RunPlan, tenant: Tenant) -> Tenant:
+    """Convert a request for Volcano's GPU memory from MiB to the units that the site states.
+
+    A run reads the unit from its node, which these files are written without.
+    """
+    asked_mib = tenant.container.get("resources", {}).get("limits", {}).get(VOLCANO_MEMORY)
+    if asked_mib is None or asked_mib != tenant.grant.memory_limit_mib:
+        return tenant
+    factor = plan.site.stack.get(VOLCANO_FACTOR, "1")
+    if not (factor.isdecimal() and 0 < int(factor) <= asked_mib):
+        raise InputError(
+            f"the site {plan.site.name}: stack.{VOLCANO_FACTOR} must be a whole number from 1 to "
+            f"{asked_mib}"
+        )
+    units = {"resources": {"limits": {VOLCANO_MEMORY: asked_mib // int(factor)}}}
+    return tenant.model_copy(update={"container": merge(tenant.container, units)})
 
 
 def _own_command(plan: RunPlan, tenant: Tenant) -> list[str]:

@@ -1,5 +1,6 @@
 """Writes the README of a deployment's folder: what it holds, and how to apply and check it."""
 
+import json
 import re
 import shlex
 from collections.abc import Iterator, Sequence
@@ -28,8 +29,10 @@ _LABELS: dict[Label, str] = {
 }
 # For each ConfigMap, the part of the GPU Operator's ClusterPolicy that names it.
 _POLICIES = {
-    MIG_CONFIG_MAP: '{"spec": {"migManager": {"config": {"name": "%s"}}}}',
-    PLUGIN_CONFIG_MAP: '{"spec": {"devicePlugin": {"config": {"name": "%s", "default": "default"}}}}',
+    MIG_CONFIG_MAP: {"migManager": {"config": {"name": MIG_CONFIG_MAP}}},
+    PLUGIN_CONFIG_MAP: {
+        "devicePlugin": {"config": {"name": PLUGIN_CONFIG_MAP, "default": "default"}}
+    },
 }
 
 
@@ -115,14 +118,14 @@ def _node_steps(contents: Contents) -> Iterator[str]:
         yield "\n".join(f"- {_text(each)}." for each in needs)
     if maps := contents.settings.config_maps:
         yield (
-            "**Give the GPU Operator its settings,** in its own namespace. It reads one ConfigMap of "
-            "each kind for all nodes. If other nodes need the one that it reads now, skip these "
+            "**Give the GPU Operator its settings,** in its own namespace. It reads one ConfigMap "
+            "of each kind for all nodes. If other nodes need the one that it reads now, skip these "
             f"commands, and add the entries in `{OPERATOR_FOLDER}/` to that one."
         )
         patch = "kubectl patch clusterpolicy cluster-policy --type merge -p"
         yield _commands(
             f"kubectl apply -n gpu-operator -k {OPERATOR_FOLDER}",
-            *(f"{patch} '{_POLICIES[name] % name}'" for name in maps),
+            *(f"{patch} {shlex.quote(json.dumps({'spec': _POLICIES[name]}))}" for name in maps),
         )
     labelled = {node: labels for node, labels in contents.settings.labels.items() if labels}
     if labelled:
@@ -155,8 +158,8 @@ def _service_steps(contents: Contents) -> Iterator[str]:
     objects, kubectl = contents.objects, f"kubectl -n {contents.namespace}"
     if sources := objects.secret.sources:
         yield (
-            "**Create the Secret** with the private values, which no file here holds. Put each value, "
-            "with no line break after it, in a file of its own in a folder outside this one:"
+            "**Create the Secret** with the private values, which no file here holds. Put each "
+            "value, with no line break after it, in a file of its own in a folder outside this one:"
         )
         rows = (f"| `{key}` | {_text(source)} |" for key, source in sources.items())
         yield "\n".join(["| File | Holds |", "|---|---|", *rows])
@@ -168,9 +171,9 @@ def _service_steps(contents: Contents) -> Iterator[str]:
     labels = (each["metadata"]["labels"] for each in every)
     orders = sorted({int(each[START_ORDER_LABEL]) for each in labels if START_ORDER_LABEL in each})
     yield (
-        f"**Start the servers.** The namespace {contents.namespace} must exist, with the claims and "
-        "Secrets that the site names. An earlier plan's pods would hold the cards, so remove those "
-        f"first: `{kubectl} delete {','.join(kinds)} -l {ours}`."
+        f"**Start the servers.** The namespace {contents.namespace} must exist, with the claims "
+        "and Secrets that the site names. An earlier plan's pods would hold the cards, so remove "
+        f"those first: `{kubectl} delete {','.join(kinds)} -l {ours}`."
     )
     if orders:
         yield _commands(
@@ -200,10 +203,11 @@ def _check_steps(contents: Contents) -> Iterator[str]:
         urls = (f"http://{x.named.name}.{namespace}.svc:{SERVICE_PORT}" for x in checked)
         yield _commands(f"cotenant measure {' '.join(urls)} {measure}")
         return
+    forward = f"kubectl -n {namespace} port-forward"
     ports = dict(enumerate((each.named.name for each in checked), start=SERVICE_PORT + 1))
     yield _commands(
         *(
-            f"kubectl -n {namespace} port-forward service/{name} {port}:{SERVICE_PORT} > /dev/null &"
+            f"{forward} service/{name} {port}:{SERVICE_PORT} > /dev/null &"
             for port, name in ports.items()
         ),
         "sleep 5",

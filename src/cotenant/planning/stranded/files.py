@@ -36,7 +36,7 @@ def read_objects(files: Sequence[InputFile]) -> list[Object]:
                 planned += isinstance(each, Pod) and each.is_planned
                 if planned > MAX_PLANNED_PODS:
                     raise InputError(
-                        f"{file.name}: its Deployments are past the limit of {MAX_PLANNED_PODS} pods"
+                        f"{file.name}: Deployments are past the limit of {MAX_PLANNED_PODS} pods"
                     )
                 kind, name = key = type(each).__name__, each.metadata.full_name
                 if found.setdefault(key, each) != each:

@@ -260,7 +260,7 @@ class Deployment(_Part):
     spec: DeploymentSpec
 
     def pods(self) -> Iterator[dict[str, Any]]:
-        """Yield each pod. Its owner is the Deployment itself, where a real pod's is a ReplicaSet."""
+        """Yield each pod. Its owner is the Deployment, where a real pod's is a ReplicaSet."""
         template, owners = self.spec.template, [{"kind": "Deployment"}]
         shared = template.metadata | {
             "namespace": self.metadata.namespace,
