@@ -43,7 +43,8 @@ class Timings(NamedTuple):
         """Return how many requests were in flight as each one arrived, counting itself."""
         arrived = np.searchsorted(np.sort(self.arrival_s), self.arrival_s, side="right")
         ended = np.searchsorted(np.sort(self.end_s), self.arrival_s, side="right")
-        return np.maximum(arrived - ended, 1)
+        counts: NDArray[np.int64] = np.maximum(arrived - ended, 1)
+        return counts
 
 
 class Recording(NamedTuple):
