@@ -1,6 +1,6 @@
 """Packs ParvaGPU's six scenarios and 200 services, beside first-fit decreasing.
 
-The data is in ../shared/data/packing/, or in the folder that is given. Times are those of `pack`
+The data is in ../shared/data/packing/, or in the folder that is given. Times are CPU time of `pack`
 alone, with SciPy already imported. The last line is the cards of the six scenarios over
 first-fit's.
 """
@@ -53,9 +53,9 @@ def with_any_shares(cards, replicas):
 def compare(name, demands, cards, replicas, splits_evenly, authors="-"):
     """Print one line of the table, and return our cards and first-fit's."""
     first_fit = pack(demands, cards, replicas, splits_evenly=splits_evenly, time_limit_s=0)
-    start = time.perf_counter()
+    start = time.process_time()
     ours = pack(demands, cards, replicas, splits_evenly=splits_evenly)
-    seconds = time.perf_counter() - start
+    seconds = time.process_time() - start
     figures = (ours.cards, f"{ours.lower_bound:.0f}", first_fit.cards, authors, f"{seconds:.2f}")
     print(f"{name:40}", *(f"{each:>10}" for each in figures), flush=True)
     return ours.cards, first_fit.cards
@@ -79,7 +79,9 @@ def main() -> None:
     cards, replicas, _ = read_profiles(table, demands)
     compare("200 services, MIG, unlike replicas", demands, cards, replicas, False)
     compare("200 services, MIG, even split", demands, cards, replicas, True)
-    compare("200 services, any shares, even split", demands, *with_any_shares(cards, replicas), True)
+    compare(
+        "200 services, any shares, even split", demands, *with_any_shares(cards, replicas), True
+    )
     for count in (10, 1_000_000):
         demands = [each.model_copy(update={"count": count}) for each in scenarios[3]]
         cards, replicas, _ = read_profiles(table, demands)

@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 from cotenant.common.errors import InputError
 from cotenant.planning.sizing.demand import Demand
 from cotenant.planning.sizing.layout import CardType, Replica
-from cotenant.planning.sizing.slots import Slot, slot_for
+from cotenant.planning.sizing.slots import Slot, in_percents, slot_for
 
 # Three replicas of 0.3 take 0.9, although in floating point they fall short.
 _EXACTLY = 1 - 1e-12
@@ -38,6 +38,14 @@ class Choices(NamedTuple):
     def even_cover(self, option: int) -> Cover:
         """Return the smallest cover that has only this option."""
         return {option: _needed(self.demand.load, self.options[option])}
+
+    def in_percents_on(self, cards: Collection[str]) -> "Choices":
+        """Return these choices with the slots on some card types rounded up to whole percents."""
+        options = [
+            each._replace(slot=in_percents(each.slot)) if each.slot.card in cards else each
+            for each in self.options
+        ]
+        return self._replace(options=options)
 
     def capacity_of(self, cover: Cover) -> float:
         return sum(count * self.options[at].capacity for at, count in cover.items())

@@ -8,6 +8,7 @@ variable stands for one card or one copy, so the program's size does not depend 
 import ctypes
 import math
 import os
+import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -24,8 +25,8 @@ _FULL_LOAD = 0.1
 _UNCAPPED = 0.005
 _PREDICTED = 0.002
 # The search among equally cheap packings ends by these, and so does not depend on the clock.
-_TIE_NODES = 20
-_TIE_GAP = 1e-4
+_TIE_SEARCH = {"node_limit": 20, "mip_rel_gap": 1e-4}
+_TIE_ARCS = 1_000
 
 
 class Solution(NamedTuple):
@@ -36,7 +37,10 @@ class Solution(NamedTuple):
 
 
 class PackingProgram:
-    """The program for some services and card types, which is solved for cost and then for ties."""
+    """The program for some services and card types, which is solved for cost and then for ties.
+
+    Deadlines are times of `time.monotonic`.
+    """
 
     def __init__(
         self,
@@ -56,6 +60,10 @@ class PackingProgram:
         self._entries: list[tuple[Hashable, int, float]] = []
         # The range of each constraint that is not simply at least 0.
         self._ranges: dict[Hashable, tuple[float, float]] = {}
+        cards = [space.card for space in spaces.values()]
+        unshared = {card.device for card in cards if card.shares == "whole"}
+        # The card types on which a lone tenant could have the same device unshared instead.
+        self._avoids_lone = {c.name for c in cards if c.shares != "whole" and c.device in unshared}
         self._cover_columns = [self._add_service(at) for at in range(len(services))]
         self._arc_columns = {
             name: self._add_card_type(space, prices[name]) for name, space in spaces.items()
@@ -63,19 +71,35 @@ class PackingProgram:
         if spares:
             self._add_spares(prices, known_cost)
 
-    def cheapest(self, time_limit_s: float) -> tuple[Solution | None, float]:
+    def cheapest(self, deadline: float) -> tuple[Solution | None, float]:
         """Return the cheapest solution found, if any, and a cost that none can be below."""
-        result = self._solve(self._costs, {}, {"time_limit": time_limit_s, "mip_rel_gap": 0})
+        result = self._solve(self._costs, self._most, {}, deadline, mip_rel_gap=0)
         bound = result.mip_dual_bound
         return self._read(result.x), self._unit * bound if bound and math.isfinite(bound) else 0
 
-    def preferred(self, cost: float, time_limit_s: float) -> Solution | None:
-        """Return a solution of at most this cost with few replicas and much headroom, if found."""
+    def preferred(self, known: Solution, cost: float, deadline: float) -> Solution | None:
+        """Return a solution that is as cheap as a known one, with few replicas and much headroom.
+
+        If the graphs are large, or a search of all arcs finds nothing, only the known solution's
+        arcs are searched, which is much quicker.
+        """
         # An unused slot could make a lone tenant look accompanied.
         exact = {slot: (0.0, 0.0) for space in self._spaces.values() for slot in space.slots}
         ranges = {**exact, "cost": (0, cost / self._unit + 1e-7)}
-        options = {"time_limit": time_limit_s, "mip_rel_gap": _TIE_GAP, "node_limit": _TIE_NODES}
-        return self._read(self._solve(self._penalties, ranges, options).x)
+        used = {
+            arc for each, _ in known.patterns for arc in self._spaces[each[0].card].path_of(each)
+        }
+        nearby = list(self._most)
+        for name, space in self._spaces.items():
+            for arc, column in zip(space.arcs, self._arc_columns[name], strict=True):
+                if arc not in used and arc.start.tenants:
+                    nearby[column] = 0
+        is_large = sum(map(len, self._arc_columns.values())) > _TIE_ARCS
+        for most in [nearby] if is_large else [self._most, nearby]:
+            result = self._solve(self._penalties, most, ranges, deadline, **_TIE_SEARCH)
+            if solution := self._read(result.x):
+                return solution
+        return None
 
     def _add_column(
         self,
@@ -132,7 +156,7 @@ class PackingProgram:
         card = space.card
         in_use = (("device", card.device), -1 if self._spares else 0)
         self._add_column([((card.name, space.empty), 1), in_use], cost=price)
-        lone = _LONE_TENANT * (card.shares != "whole")
+        lone = _LONE_TENANT * (card.name in self._avoids_lone)
         return [
             self._add_column(
                 [((card.name, start), -1), ((card.name, end), 1), (slot, 1)],
@@ -154,8 +178,10 @@ class PackingProgram:
     def _solve(
         self,
         objective: Sequence[float],
+        highest: Sequence[float],
         ranges: Mapping[Any, tuple[float, float]],
-        options: Mapping[str, float],
+        deadline: float,
+        **options: float,
     ) -> Any:
         # SciPy is slow to import.
         from scipy.optimize import Bounds, LinearConstraint, milp
@@ -171,9 +197,9 @@ class PackingProgram:
             return milp(
                 objective,
                 integrality=1,
-                bounds=Bounds(0, self._most),
+                bounds=Bounds(0, highest),
                 constraints=LinearConstraint(matrix, least, most),
-                options=dict(options),
+                options={"time_limit": max(0, deadline - time.monotonic()), **options},
             )
 
     def _read(self, values: Any) -> Solution | None:

@@ -14,7 +14,7 @@ from cotenant.planning.sizing.covers import Choices, Group, choices_for, slots_o
 from cotenant.planning.sizing.demand import Demand
 from cotenant.planning.sizing.integer_program import PackingProgram, Solution
 from cotenant.planning.sizing.layout import CardType, Instance, Mix, Packing, Replica
-from cotenant.planning.sizing.slots import CardSpace, Slot, shares_on
+from cotenant.planning.sizing.slots import CardSpace, Pattern, Slot, shares_on
 
 TIME_LIMIT_S = 30.0
 # The most covers of unlike replicas that are listed for one service, and for all together.
@@ -23,6 +23,8 @@ _MAX_COVERS_IN_ALL = 20_000
 # With more replicas than this, the solver's tolerances no longer tell whole numbers apart.
 _MAX_REPLICAS = 10**9
 _SAME_COST = 1e-12
+# The part of the time limit that is kept for choosing among equally cheap packings.
+_TIME_FOR_TIES = 0.2
 
 
 class Tenant(NamedTuple):
@@ -39,6 +41,14 @@ class Card(NamedTuple):
     # The index of its mix.
     mix: int
     tenants: list[Tenant]
+
+
+class _Candidate(NamedTuple):
+    """A solution with a slot for every instance, and the mixes that it makes."""
+
+    solution: Solution
+    mixes: Sequence[Mix]
+    cost: float
 
 
 def pack(
@@ -60,10 +70,10 @@ def pack(
     deadline = time.monotonic() + time_limit_s
     problem = _Problem(demands, cards, replicas, splits_evenly, spares)
     groups = problem.cheapest_looking_groups()
-    mixes, bound = problem.mixes_of(Solution(groups, [])), problem.simple_bound()
+    best, bound = problem.completed(Solution(groups, [])), problem.simple_bound
     if time_limit_s > 0 and slots_of(problem.services, groups).total() <= _MAX_REPLICAS:
-        mixes, bound = _improved(problem, mixes, bound, deadline)
-    cost = problem.cost_of(mixes)
+        best, bound = _improved(problem, best, deadline)
+    _, mixes, cost = best
     return Packing(mixes, cost, cost if bound >= cost * (1 - 1e-9) else bound)
 
 
@@ -104,30 +114,30 @@ class _Problem:
             choices_for(each, types, by_service[at], splits_evenly=splits_evenly, most_covers=most)
             for at, each in enumerate(demands)
         ]
-        slots = {option.slot for each in self.services for option in each.options}
-        self.spaces = {
-            name: CardSpace(card, own)
-            for name, card in types.items()
-            if (own := [slot for slot in slots if slot.card == name])
-        }
+        self.spaces = self._spaces_of(cards)
         is_priced = all(card.price_per_hour for card in cards)
         self.prices = {
             name: (types[name].price_per_hour or 1) if is_priced else 1.0 for name in self.spaces
         }
         self.spares = spares
-
-    @property
-    def is_complete(self) -> bool:
-        """Whether the integer program has every packing, so that its bound holds for all.
-
-        It gives all copies of a service the same cover if there are too many covers to list.
-        """
-        return all(space.is_complete for space in self.spaces.values()) and all(
+        self.simple_bound = self._cost_without_waste()
+        too_fine = {name for name, space in self.spaces.items() if space.is_too_fine}
+        if too_fine:
+            self.services = [each.in_percents_on(too_fine) for each in self.services]
+            self.spaces = self._spaces_of(cards)
+        # Whether the integer program has every packing, so that its bound holds for all. It gives
+        # all copies of a service the same cover if there are too many covers to list.
+        self.is_complete = not too_fine and all(
             each.covers is not None or each.demand.count == 1 for each in self.services
         )
 
-    def cost_of(self, mixes: Sequence[Mix]) -> float:
-        return math.fsum(mix.cards * self.prices[mix.card.name] for mix in mixes)
+    def _spaces_of(self, cards: Sequence[CardType]) -> dict[str, CardSpace]:
+        slots = {option.slot for each in self.services for option in each.options}
+        return {
+            card.name: CardSpace(card, own)
+            for card in cards
+            if (own := [slot for slot in slots if slot.card == card.name])
+        }
 
     def cheapest_looking_groups(self) -> list[Group]:
         """Give each service the like replicas that would cost least if no room were wasted."""
@@ -138,7 +148,7 @@ class _Problem:
             groups.append(Group(service, choices.demand.count, covers[costs.index(min(costs))]))
         return groups
 
-    def simple_bound(self) -> float:
+    def _cost_without_waste(self) -> float:
         """Return the least cost if no room on any card were wasted."""
         total = 0.0
         for choices in self.services:
@@ -157,18 +167,24 @@ class _Problem:
         price, *others = set(self.prices.values())
         return bound if others else price * math.ceil(bound / price * (1 - 1e-9) - 1e-6)
 
-    def mixes_of(self, solution: Solution) -> list[Mix]:
-        """Put the instances in a solution's slots, and any that lack one on further cards."""
+    def completed(self, solution: Solution) -> _Candidate:
+        """Add cards by first-fit decreasing for the instances that lack a slot, and fill them all."""
         lacking = slots_of(self.services, solution.groups)
         for slots, cards in solution.patterns:
             for slot in slots:
                 lacking[slot] -= cards
         further = [each for space in self.spaces.values() for each in space.first_fit(lacking)]
-        instances, waiting = self._instances(solution.groups)
-        filled = Counter[tuple[int, ...]]()
-        for slots, cards in sorted([*solution.patterns, *further], key=lambda each: -each.cards):
-            for members, count in _deal(slots, cards, waiting):
-                filled[members] += count
+        patterns = sorted([*solution.patterns, *further], key=lambda each: -each.cards)
+        mixes = self._mixes_of(solution.groups, patterns)
+        cost = math.fsum(mix.cards * self.prices[mix.card.name] for mix in mixes)
+        return _Candidate(Solution(solution.groups, patterns), mixes, cost)
+
+    def _mixes_of(self, groups: Sequence[Group], patterns: Sequence[Pattern]) -> list[Mix]:
+        """Put the instances in the slots, and add the spares."""
+        instances, needs = self._instances(groups)
+        # Four each of two services can be four cards with one of each, which is a single mix.
+        common = math.gcd(*(each.cards for each in patterns), *(count for _, count in needs))
+        filled = min((_fill(patterns, needs, unit) for unit in sorted({1, common})), key=len)
         mixes = [
             self._mix([instances[at] for at in members], count)
             for members, count in sorted(filled.items(), key=lambda each: (-each[1], each[0]))
@@ -184,10 +200,9 @@ class _Problem:
         slot = choices.options[option].slot
         return slot.size * self.prices[slot.card]
 
-    def _instances(self, groups: Sequence[Group]) -> tuple[list[Instance], "_Waiting"]:
-        """Return the distinct instances, and how many of each wait for each kind of slot."""
-        instances: list[Instance] = []
-        waiting: _Waiting = defaultdict(deque)
+    def _instances(self, groups: Sequence[Group]) -> tuple[list[Instance], list[tuple[Slot, int]]]:
+        """Return the distinct instances, and for each its slot and its number in the plan."""
+        instances, needs = [], []
         numbered = Counter[int]()
         for service, copies, cover in groups:
             choices = self.services[service]
@@ -195,7 +210,7 @@ class _Problem:
             for at, count in cover.items():
                 replica, slot, capacity = choices.options[at]
                 load = choices.demand.load / count if len(cover) == 1 else busy * capacity
-                waiting[slot].append([len(instances), copies * count])
+                needs.append((slot, copies * count))
                 instances.append(
                     Instance(
                         replica=replica,
@@ -206,7 +221,7 @@ class _Problem:
                     )
                 )
             numbered[service] += copies
-        return instances, waiting
+        return instances, needs
 
     def _mix(self, instances: Sequence[Instance], cards: int) -> Mix:
         replicas = [each.replica for each in instances]
@@ -217,15 +232,26 @@ class _Problem:
         return Mix(card=card, instances=given, cards=cards)
 
 
-# For each kind of slot, the index of each instance that needs one, with how many are still needed.
-_Waiting = Mapping[Slot, deque[list[int]]]
+def _fill(
+    patterns: Sequence[Pattern], needs: Sequence[tuple[Slot, int]], unit: int
+) -> Counter[tuple[int, ...]]:
+    """Return how many cards get each set of instances, which are dealt to `unit` cards at a time."""
+    waiting: dict[Slot, deque[list[int]]] = defaultdict(deque)
+    for at, (slot, count) in enumerate(needs):
+        waiting[slot].append([at, count // unit])
+    filled = Counter[tuple[int, ...]]()
+    for slots, cards in patterns:
+        for members, count in _deal(slots, cards // unit, waiting):
+            filled[members] += count * unit
+    return filled
 
 
 def _deal(
-    slots: Sequence[Slot], cards: int, waiting: _Waiting
+    slots: Sequence[Slot], cards: int, waiting: Mapping[Slot, deque[list[int]]]
 ) -> Iterator[tuple[tuple[int, ...], int]]:
     """Fill cards that have these slots, and yield each set of instances with its number of cards.
 
+    `waiting` has the index of each instance that needs a kind of slot, and how many of it are left.
     A set is repeated for as long as its instances last, since each distinct mix must be run.
     """
     while cards:
@@ -252,24 +278,20 @@ def _deal(
         yield tuple(sorted(members)), 1 + repeats
 
 
-def _improved(
-    problem: _Problem, mixes: list[Mix], bound: float, deadline: float
-) -> tuple[list[Mix], float]:
-    """Return the best mixes and the highest lower bound that the solver finds in time."""
-    cost = problem.cost_of(mixes)
-    program = PackingProgram(problem.services, problem.spaces, problem.prices, problem.spares, cost)
+def _improved(problem: _Problem, best: _Candidate, deadline: float) -> tuple[_Candidate, float]:
+    """Return the best packing and the highest lower bound that the solver finds in time."""
+    services, spaces, bound = problem.services, problem.spaces, problem.simple_bound
+    program = PackingProgram(services, spaces, problem.prices, problem.spares, best.cost)
 
-    def take_if_no_dearer(solution: Solution | None) -> None:
-        nonlocal mixes, cost
-        found = problem.mixes_of(solution) if solution else mixes
-        if problem.cost_of(found) <= cost * (1 + _SAME_COST):
-            mixes, cost = found, problem.cost_of(found)
+    def unless_dearer(solution: Solution | None) -> _Candidate:
+        found = problem.completed(solution) if solution else best
+        return found if found.cost <= best.cost * (1 + _SAME_COST) else best
 
-    if cost > bound * (1 + _SAME_COST) and (left_s := deadline - time.monotonic()) > 0:
-        solution, proven = program.cheapest(left_s)
-        take_if_no_dearer(solution)
+    if best.cost > bound * (1 + _SAME_COST) and (left_s := deadline - time.monotonic()) > 0:
+        solution, proven = program.cheapest(deadline - _TIME_FOR_TIES * left_s)
+        best = unless_dearer(solution)
         if problem.is_complete:
             bound = max(bound, problem.rounded_up(proven))
-    if (left_s := deadline - time.monotonic()) > 0:
-        take_if_no_dearer(program.preferred(cost, left_s))
-    return mixes, bound
+    if time.monotonic() < deadline:
+        best = unless_dearer(program.preferred(best.solution, best.cost, deadline))
+    return best, bound

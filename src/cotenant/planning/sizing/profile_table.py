@@ -24,7 +24,7 @@ from cotenant.planning.sizing.share_model import SharePoint, fit_shares
 MAX_ROWS = 50_000
 _COLUMNS = {
     "model": ("workload",),
-    "card": ("device", "gpu_product"),
+    "card": ("gpu", "device", "gpu_product"),
     "mig_slices": ("slices",),
     "mig_profile": (),
     "share": (),
@@ -104,7 +104,9 @@ def _read_rows(table: Table, catalogue: Catalogue) -> dict[str, list[_Row]]:
     place_of = cache(lambda *cells: _place(catalogue, *cells))
     spellings: dict[str, str] = {}
     rows = defaultdict(list)
-    for at, cells in enumerate(zip(*texts, *counts, shares, rates.tolist(), latencies, strict=True)):
+    for at, cells in enumerate(
+        zip(*texts, *counts, shares, rates.tolist(), latencies, strict=True)
+    ):
         model, card, mode, profile, slices, batch, processes, share, rate, latency_ms = cells
         if not (model and card):
             raise table.refusal(at, "card" if model else "model", "it is blank")
@@ -187,7 +189,9 @@ def _predicted(rows: Sequence[_Row]) -> Iterator[_Row]:
     """Yield rows for the MIG sizes that one model lacks altogether on a card."""
     by_card = defaultdict(list)
     for row in rows:
-        if profile := row.place.mig_profile:
+        profile = row.place.mig_profile
+        # A profile with extra memory, such as 1g.20gb, is faster than its slices alone would be.
+        if profile and profile == _mig_profile(_device(row.place.card), "", profile.slices):
             by_card[row.place.card].append((profile.slices, row))
     for card, sized in by_card.items():
         sizes, known = {each.slices for each in _device(card).mig_profiles}, dict(sized)
@@ -308,6 +312,8 @@ def _caveats(
             f"the table lacks some MIG sizes for {', '.join(sorted(predicted)):.300}; those are "
             "predicted from its other sizes, less the error of that prediction"
         )
+    if any(each.input_tokens or each.output_tokens or each.dataset for each in demands):
+        caveats.append("the table does not describe its requests, so they are taken to be yours")
     if any(demand.isolation != "none" for demand in demands):
         caveats.append(
             "a table shows nothing of isolation, so a service that needs it has its cards to itself"

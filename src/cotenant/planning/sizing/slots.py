@@ -7,6 +7,8 @@ fill a card do not grow with the number of services.
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from cotenant.benchmark.plan.default_shares import spread
@@ -15,7 +17,8 @@ from cotenant.config.devices import ROUNDING, Device
 from cotenant.planning.sizing.demand import Demand
 from cotenant.planning.sizing.layout import CardType, Replica
 
-# Past this many arcs for one card type, its shares are rounded up to whole percents.
+# Past either of these for one card type, its shares are rounded up to whole percents.
+_MAX_SIZES = 300
 _MAX_ARCS = 20_000
 _ISOLATIONS = ("none", "crashes", "slowdowns")
 
@@ -72,6 +75,11 @@ def slot_for(card: CardType, demand: Demand, replica: Replica) -> Slot:
     return Slot(replica.share, card.name)
 
 
+def in_percents(slot: Slot) -> Slot:
+    """Return a slot with its size rounded up to a whole percent."""
+    return slot._replace(size=_percent(slot.size) / 100)
+
+
 def shares_on(card: CardType, replicas: Sequence[Replica], stated: Sequence[bool]) -> list[float]:
     """Return the share of each replica on one card. Those whose share is `stated` get no more."""
     own = [each.share for each in replicas]
@@ -100,15 +108,17 @@ class CardSpace:
         self.empty = Fill(0, card.max_tenants, 1)
         self._device = _device(card)
         self._profiles = {each.name: each for each in card.mig_profiles}
-        self._sizes = {slot: slot.size for slot in slots}
-        self.arcs: list[Arc] = []
-        # False if sizes were rounded up, so that some ways to fill a card are left out.
-        self.is_complete = True
-        for arc in self._find_arcs():
-            if len(self.arcs) == _MAX_ARCS and card.shares == "any":
-                self._round_sizes()
-                break
-            self.arcs.append(arc)
+
+    @cached_property
+    def arcs(self) -> list[Arc]:
+        return list(self._find_arcs())
+
+    @property
+    def is_too_fine(self) -> bool:
+        """Whether its shares add up in too many ways to search, unless they are whole percents."""
+        if self.card.shares != "any" or all(in_percents(each) == each for each in self.slots):
+            return False
+        return len(self.slots) > _MAX_SIZES or any(islice(self._find_arcs(), _MAX_ARCS, None))
 
     def first_fit(self, wanted: Mapping[Slot, int]) -> list[Pattern]:
         """Pack this card type's slots by first-fit decreasing, all the like cards at once."""
@@ -125,10 +135,13 @@ class CardSpace:
             left = {s: rest for s, count in left.items() if (rest := count - cards * taken[s])}
         return patterns
 
-    def _round_sizes(self) -> None:
-        self._sizes = {slot: _percent(slot.size) / 100 for slot in self.slots}
-        self.is_complete = all(abs(s.size - size) < ROUNDING for s, size in self._sizes.items())
-        self.arcs = list(self._find_arcs())
+    def path_of(self, slots: Sequence[Slot]) -> Iterator[Arc]:
+        """Yield the arcs along which a card gets these slots."""
+        fill = self.empty
+        for slot in slots:
+            if fuller := self._add(fill, slot):
+                yield Arc(fill, slot, fuller)
+                fill = fuller
 
     def _find_arcs(self) -> Iterator[Arc]:
         """Yield the arcs of the paths that add slots from the largest to the smallest."""
@@ -161,10 +174,10 @@ class CardSpace:
             fits = slot.size == fill.room or (slot.size < fill.room and not slot.is_exact)
             return Fill(tenants, places, fill.room) if fits else None
         # Rounding makes equal sums equal, in whichever order they were added up.
-        room = round(fill.room - self._sizes[slot], 12)
+        room = round(fill.room - slot.size, 12)
         if room < -ROUNDING / 2:
             return None
-        places = min(places, math.floor((room + ROUNDING) / self._sizes[self.slots[-1]]))
+        places = min(places, math.floor((room + ROUNDING) / self.slots[-1].size))
         return Fill(tenants, places, room) if places else Fill(tenants)
 
 

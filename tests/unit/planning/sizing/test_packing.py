@@ -231,6 +231,13 @@ def test_a_million_copies_make_few_mixes():
     assert len(packing.mixes) <= 4
 
 
+def test_like_numbers_of_two_services_make_one_mix():
+    card = card_type("any")
+    replicas = [replica(at, card, 0.5, 1) for at in (0, 1)]
+    [mix] = pack([demand(1, count=4)] * 2, [card], replicas, splits_evenly=True).mixes
+    assert (mix.cards, [each.replica.service for each in mix.instances]) == (4, [0, 1])
+
+
 def test_copies_with_too_many_covers_to_list_keep_a_true_bound():
     card = card_type("mig_profiles")
     replicas = [replica(0, card, at, load) for at, load in [(0, 10), (2, 19), (3, 27), (5, 60)]]
@@ -295,7 +302,7 @@ def test_ties_go_to_few_replicas_headroom_capped_modes_and_unshared_cards(splits
         return mix.card, [each.replica.safe_load for each in mix.instances]
 
     assert chosen(2, (capped, 0.2, 3), (capped, 0.5, 4)) == (capped, [4, 4])
-    assert chosen(2, (capped, 0.3, 4), (capped, 0.5, 6), (capped, 0.6, 9))[1] in ([6, 6], [9, 4])
+    assert chosen(2, (capped, 0.3, 4), (capped, 0.5, 6)) == (capped, [6, 6])
     assert chosen(2, (uncapped, 0.5, 4), (capped, 0.5, 4)) == (capped, [4, 4])
     assert chosen(1, (capped, 0.5, 9), (whole, 1, 5)) == (whole, [5])
 
