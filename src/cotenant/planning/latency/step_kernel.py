@@ -58,8 +58,13 @@ _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False
 
 def _kernel(function: _Function) -> _Function:
     """Compile a function that only other kernels call."""
-    options = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    options: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(_Function, njit(**options)(function))
+
+
+def _entry_point(function: _Function) -> _Function:
+    """Compile a function that Python calls, and cache it on disk."""
+    return cast(_Function, njit(cache=True, **_OPTIONS)(function))
 
 
 def replay(model: tuple[float, ...], requests: Requests, limits: ServerLimits) -> Timings:
@@ -82,7 +87,7 @@ def replay(model: tuple[float, ...], requests: Requests, limits: ServerLimits) -
         limits.kv_cache_tokens or _NO_LIMIT,
         sent,
     )
-    engine = np.array([given + (0,) * (len(_ENGINE) - len(given))], _ENGINE)
+    engine = np.array([given + (0,) * (len(_ENGINE.descr) - len(given))], _ENGINE)
     _run(engine, records, np.empty(count, np.int64))
     return Timings(records["arrival"], records["first_token"], records["end"])
 
@@ -242,7 +247,7 @@ def _end_requests(engine: Any, requests: _Records, places: _Places) -> None:
     engine.decoding -= engine.just_ended
 
 
-@njit(cache=True, **_OPTIONS)
+@_entry_point
 def _run(engines: _Records, requests: _Records, places: _Places) -> None:
     """Run the engine until every request has ended."""
     engine = engines[0]

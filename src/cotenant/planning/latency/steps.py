@@ -65,7 +65,9 @@ class StepModel(NamedTuple):
 
     def slowed(self, factor: float) -> Self:
         """Return the model of a server whose work all takes `factor` times as long."""
-        return self._make([*(factor * seconds for seconds in self[:-1]), self.lookahead])
+        return type(self)(*[factor * seconds for seconds in self[:-1]])._replace(
+            lookahead=self.lookahead
+        )
 
 
 def fit_steps(recordings: Sequence[Recording], limits: ServerLimits) -> StepModel:
@@ -114,7 +116,8 @@ class _Target:
             raise InputError("a measured request lacks one of its timings")
         # Later requests are replayed too, as far as they can overlap with the measured ones.
         kept = self.measured[-1] + 1 + most_measured
-        self.requests = Requests(*(column[:kept] for column in requests[:3]), requests.concurrency)
+        arrival_s, inputs, outputs, concurrency = requests
+        self.requests = Requests(arrival_s[:kept], inputs[:kept], outputs[:kept], concurrency)
         lengths = (self.input_tokens, self.input_tokens[self.gaps > 0], self.gaps)
         self._by_length = [np.argsort(tokens, kind="stable") for tokens in lengths]
         self._starts = [_group_starts(len(seconds)) for seconds in self.seconds]
@@ -190,7 +193,8 @@ class _Search:
     def _spreads(self, point: _Floats, lookahead: float) -> _Floats:
         """Return, for each error, the root mean square of the errors of its kind."""
         squares = np.bincount(self._kinds, self._errors(point, lookahead) ** 2)[self._kinds]
-        return np.sqrt(squares / np.bincount(self._kinds)[self._kinds] + _LEAST_SPREAD**2)
+        mean_squares: _Floats = squares / np.bincount(self._kinds)[self._kinds]
+        return np.sqrt(mean_squares + _LEAST_SPREAD**2)
 
     def _descend(self, point: _Floats, lookahead: float, weights: _Floats, width: float) -> _Floats:
         """Return a nearby point with less error and penalty, by non-negative Gauss-Newton steps.
@@ -211,10 +215,12 @@ class _Search:
             )
             aim = nnls(slopes, slopes @ point - current, maxiter=1000)[0]
             tried = [point + part * (aim - point) for part in (1, 0.5, 0.25, 0.1)]
-            best, errors = min(((p, residuals(p)) for p in tried), key=lambda t: t[1] @ t[1])
-            gain = 1 - (errors @ errors) / max(current @ current, 1e-12)
+            errors = np.array([residuals(each) for each in tried])
+            squares = np.sum(errors**2, axis=1)
+            best = int(squares.argmin())
+            gain = 1 - float(squares[best]) / max(float(np.sum(current**2)), 1e-12)
             if gain > 0:
-                point, current = best, errors
+                point, current = tried[best], errors[best]
             if gain < 0.01:
                 break
         return point
