@@ -50,9 +50,16 @@ def test_a_closed_loop_is_sized_from_its_requests(cotenant, study, rows):
     assert set(map(UUID, mps["run_ids"])) == {row["run_id"] for row in stored}
 
 
-def test_a_rate_is_refused_until_a_run_has_measured_it(cotenant, study, engine):
+def test_a_rate_is_predicted_from_a_closed_loop_until_a_run_has_measured_it(
+    cotenant, study, engine
+):
     arguments = ("plan", "size", "--rate", 6, "--slo-ttft-ms", 500, "--format", "json")
-    code, _, err = cotenant(*arguments)
+    code, out, err = cotenant(*arguments, "--study", study)
+    assert code == 0, err
+    [row] = [row for row in json.loads(out) if row["recommended"]]
+    # No tenant of the study served more than 8 requests a second.
+    assert (row["label"], row["groups"][0]["safe_load_per_replica"] < 8) == ("predicted", True)
+    code, _, err = cotenant(*arguments, "--study", study, "--output-tokens", 999)
     assert code == 2
     assert "--set search=rate" in err
 
@@ -65,6 +72,7 @@ def test_a_rate_is_refused_until_a_run_has_measured_it(cotenant, study, engine):
         due_s = [2 * number / level.load for number in range(round(5 * level.load))]
         points[level] = [scheduled(due_s, tenant.name, wait_ms) for tenant in run_plan.tenants]
     attempt.finish(points)
+    arguments += ("--study", attempt.run_id)
     # Twenty requests cannot show a p99.
     assert "risky" in {row["verdict"] for row in json.loads(cotenant(*arguments)[1])}
     code, out, err = cotenant(*arguments, "--slo-percentile", 90)

@@ -255,7 +255,7 @@ class _Sizer:
             highest=self.in_words(likely), wanted=self.in_words(self.group.highest_load)
         )
         unsized = self._unsized("not_measured", reason, likely)
-        risk = self._tau_risk(safe, min_tau_minutes)[1] or self.estimator.why_unsafe(capacity, safe)
+        risk = self._tau_risk(safe, min_tau_minutes)[1] or self._why_unsafe(capacity, safe)
         return replace(unsized, devices_at_most=None if risk else self._devices(safe))
 
     def _unsized(self, verdict: FitVerdict, reason: Reason, start: float = 0) -> Part:
@@ -381,12 +381,15 @@ class _Sizer:
         load = part.predicted["load_per_replica"]
         tau, risk = self._tau_risk(load, min_tau_minutes)
         part = replace(part, tau_minutes=tau)
-        if not risk and (risk := self.estimator.why_unsafe(capacity, load)):
+        if not risk and (risk := self._why_unsafe(capacity, load)):
             gap = gap_run(self.group, self.config, start=capacity.safe_load)
             part = replace(part, gap_runs=[gap])
         if not risk:
             return part
         return replace(part, verdict="risky", reason=risk, safe=None, is_verified=False)
+
+    def _why_unsafe(self, capacity: ReplicaCapacity, load: float) -> Reason | None:
+        return self.estimator.why_unsafe(capacity, load) or self.estimator.why_too_few_to_model()
 
     def _tau_risk(self, load: float, min_tau_minutes: float) -> tuple[float | None, Reason | None]:
         """Return the minutes between TTFT misses that the source predicts, and any risk in that.

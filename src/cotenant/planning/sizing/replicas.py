@@ -73,6 +73,10 @@ class CapacityReason(ReasonCode):
         "it passed, but a tenant had only {requests:g} requests at one load, and a p{rank:g} "
         "needs {needed}"
     )
+    FEW_RECORDS = (
+        "its latency model rests on {requests} requests, and a p{rank:g} needs {needed} to show "
+        "rare slow ones"
+    )
 
     # The replica is too slow, or too near the limit.
     LOWEST_LOAD_FAILED = "at {load} for each tenant, the lowest load measured, {why}{in_rounds}"
@@ -146,6 +150,9 @@ def replica_capacity(
     estimator = CapacityEstimator(arm, source, work, demand.goal, slots, slowdown)
     if isinstance(capacity := estimator.capacity, Reason):
         return capacity
+    # A short profile is still a fair start for a plan whose mixes can then be run.
+    if few := estimator.why_too_few_to_model():
+        capacity.caveats.append(str(few))
     return estimator.why_unsafe(capacity, capacity.safe_load) or capacity
 
 
@@ -270,6 +277,15 @@ class CapacityEstimator:
                 missed_at = self._measured.load_in_words(curve.miss)
                 return CapacityReason.FAILED_RUN_MISSED.of(load=missed_at, run=why_set_aside(run))
         return None
+
+    def why_too_few_to_model(self) -> Reason | None:
+        """Say that the model's records are too few to show the SLO's percentile, or return None."""
+        if isinstance(self._modelled, Reason) or isinstance(model := self._model, Reason):
+            return None
+        requests, rank = model.server.requests, self._goal.slo_percentile
+        if requests >= (needed := requests_needed(rank)):
+            return None
+        return CapacityReason.FEW_RECORDS.of(requests=requests, rank=rank, needed=needed)
 
     def _lowest_load_failed(self) -> Reason:
         failed, rounds = self.rounds.failed, len(self.rounds.curves)
@@ -437,12 +453,6 @@ class CapacityEstimator:
             yield f"its latency at a burstiness of {work.burstiness:g} is predicted, not measured"
         if not covers(measured, work._replace(burstiness=measured.burstiness)):
             yield "your requests are shorter than those measured, and are sized as those"
-        rank = self._goal.slo_percentile
-        if (requests := model.server.requests) < (needed := requests_needed(rank)):
-            yield (
-                f"its latency model rests on {requests} requests, and a p{rank:g} needs "
-                f"{needed} to show rare slow ones"
-            )
 
     def _caveats(self, safe: SafeLoad) -> Iterator[str]:
         curves = self.rounds.curves

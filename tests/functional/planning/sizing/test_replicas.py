@@ -78,6 +78,11 @@ def test_a_way_that_ran_in_a_closed_loop_answers_for_a_rate(profile):
     assert 55 < part.predicted["ttft_p50_ms"] < part.predicted["ttft_tail_ms"] < 500
 
 
+def test_too_few_records_for_the_percentile_make_a_way_risky(profile):
+    part = part_of(profile, rate=100, slo_ttft_ms=2000, slo_percentile=99.99)
+    assert (part.verdict, part.reason.code) == ("risky", CapacityReason.FEW_RECORDS)
+
+
 def test_rounds_that_differ_widen_the_allowance_and_one_round_has_a_margin():
     def allowance(*slownesses):
         servers = [replace(EMBEDDING, slowness=each) for each in slownesses]
