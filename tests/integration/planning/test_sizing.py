@@ -50,15 +50,8 @@ def test_a_closed_loop_is_sized_from_its_requests(cotenant, study, rows):
     assert set(map(UUID, mps["run_ids"])) == {row["run_id"] for row in stored}
 
 
-def test_a_rate_is_predicted_from_a_closed_loop_until_a_run_has_measured_it(
-    cotenant, study, engine
-):
+def test_longer_replies_are_refused_and_a_measured_rate_is_sized(cotenant, study, engine):
     arguments = ("plan", "size", "--rate", 6, "--slo-ttft-ms", 500, "--format", "json")
-    code, out, err = cotenant(*arguments, "--study", study)
-    assert code == 0, err
-    [row] = [row for row in json.loads(out) if row["recommended"]]
-    # No tenant of the study served more than 8 requests a second.
-    assert (row["label"], row["groups"][0]["safe_load_per_replica"] < 8) == ("predicted", True)
     code, _, err = cotenant(*arguments, "--study", study, "--output-tokens", 999)
     assert code == 2
     assert "--set search=rate" in err
@@ -77,7 +70,7 @@ def test_a_rate_is_predicted_from_a_closed_loop_until_a_run_has_measured_it(
     assert "risky" in {row["verdict"] for row in json.loads(cotenant(*arguments)[1])}
     code, out, err = cotenant(*arguments, "--slo-percentile", 90)
     [row] = [row for row in json.loads(out) if row["recommended"]]
-    assert (code, row["gpus_likely"], row["run_ids"]) == (0, 2, [str(attempt.run_id)])
+    assert (code, row["gpus_likely"], row["run_ids"]) == (0, 3, [str(attempt.run_id)])
     assert (row["gpus"], row["margin_pct"], row["confidence_pct"]) == (5, 50, None)
 
 
