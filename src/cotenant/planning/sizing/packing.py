@@ -168,7 +168,7 @@ class _Problem:
         return bound if others else price * math.ceil(bound / price * (1 - 1e-9) - 1e-6)
 
     def completed(self, solution: Solution) -> _Candidate:
-        """Add cards by first-fit decreasing for the instances that lack a slot, and fill them all."""
+        """Add cards by first-fit decreasing for the instances that lack a slot, and fill them."""
         lacking = slots_of(self.services, solution.groups)
         for slots, cards in solution.patterns:
             for slot in slots:
@@ -235,7 +235,7 @@ class _Problem:
 def _fill(
     patterns: Sequence[Pattern], needs: Sequence[tuple[Slot, int]], unit: int
 ) -> Counter[tuple[int, ...]]:
-    """Return how many cards get each set of instances, which are dealt to `unit` cards at a time."""
+    """Return how many cards get each set of instances, when dealt to `unit` cards at a time."""
     waiting: dict[Slot, deque[list[int]]] = defaultdict(deque)
     for at, (slot, count) in enumerate(needs):
         waiting[slot].append([at, count // unit])

@@ -305,7 +305,7 @@ def _caveats(
     ]
     if shared := sorted({each.mode for each in cards if each.shares in ("any", "equal_parts")}):
         caveats.append(
-            f"under {', '.join(shared)}, neighbours can slow each other by more than the table shows"
+            f"under {', '.join(shared)}, neighbours can slow each other more than the table shows"
         )
     if predicted := {demands[each.service].label for each in replicas if not each.is_measured}:
         caveats.append(

@@ -1,4 +1,4 @@
-"""Packings are checked by rules that share no code with the packer, such as MIG's start positions."""
+"""Packings are checked by rules of the tests' own, such as MIG's start positions."""
 
 import math
 import random
