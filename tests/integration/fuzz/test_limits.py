@@ -39,7 +39,8 @@ STATED = """
 common.input_files:MAX_BYTES MAX_VALUES MAX_DEPTH tenants benchmark.plan.build:MAX_TENANTS
 MAX_LOAD_S config.params:MAX_DURATION_S benchmark.plan.schedules:MAX_POINT_REQUESTS
 config.traces:MAX_TRACE_BYTES MAX_TRACE_REQUESTS benchmark.plan.build:MAX_PROMPT_TOKENS
-config.services:MAX_SERVICES common.input_files:MAX_BYTES config.prompt_files:MAX_DATASET_BYTES
+config.services:MAX_SERVICES common.input_files:MAX_BYTES
+planning.fleet_run.params:MAX_FLEET_SERVICES config.prompt_files:MAX_DATASET_BYTES
 MAX_DATASET_REQUESTS MAX_OUTPUT_TOKENS
 study.plan.arms:MAX_VALUES MAX_CELLS MAX_ARMS study.plan.build:MAX_RUNS
 

@@ -62,7 +62,7 @@ class PlanFleetOperator(TriggerDagRunOperator):
             if was_cleared:
                 fleet.row.reopen()
             last = fleet.last_study()
-            action = action_after(last and _state_of(context, last), was_cleared)
+            action = action_after(_state_of(context, last) if last else None, was_cleared)
             if action == "stop":
                 interruptions_of(context["dag_run"]).note("stopped", "Its study was stopped")
                 raise Stopped

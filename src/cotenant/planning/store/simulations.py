@@ -129,7 +129,9 @@ class SimulationRow:
         change = update(simulations).filter_by(**self._key, status="running")
         with self._engine.begin() as connection:
             connection.execute(change.values(status=status, failure=failure, ended_at=func.now()))
-            return connection.scalar(select(simulations.c.failure).filter_by(**self._key))
+            query = select(simulations.c.failure).filter_by(**self._key)
+            stored: str | None = connection.scalar(query)
+        return stored
 
     def close(self, stopped: str | None = None) -> str | None:
         """Set the final status from the stored cases, and return the failure, if any.

@@ -74,7 +74,8 @@ def study_of_dag_run(engine: Engine, dag_run_id: str) -> UUID | None:
     """Return the id of the study that this run of `compare_modes` has stored, if it has."""
     query = select(studies.c.study_id).filter_by(dag_run_id=dag_run_id)
     with engine.connect() as connection:
-        return connection.scalar(query.order_by(studies.c.started_at.desc()).limit(1))
+        found: UUID | None = connection.scalar(query.order_by(studies.c.started_at.desc()).limit(1))
+    return found
 
 
 def running_study_of(engine: Engine, dag_id: str, dag_run_id: str) -> RunningStudy | None:
