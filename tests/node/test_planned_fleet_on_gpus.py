@@ -69,6 +69,9 @@ def test_the_servers_start_under_their_mode(lab, own_templates, tmp_path, mode, 
     unset = ["nvidia.com/device-plugin.config-", "nvidia.com/mig.config=all-disabled"]
     stock = (f"{key}={value}" for key, value in gpu.plugins["nvidia"].items())
     kubectl(node.kubeconfig, "label", "--overwrite", "node", node.name, *unset, *stock)
+    # MIG cannot be turned off once another plugin holds the GPU.
+    manager = gpu.operator.mig_manager
+    eventually(lambda: not gpu.driver.mig_profile and manager.is_idle, "MIG is off")
     for command in re.findall(r"^    kubectl (label .*)", found.files["README.md"], re.MULTILINE):
         kubectl(node.kubeconfig, *shlex.split(command))
 
