@@ -1,10 +1,9 @@
 """Packs unlike services under each sharing mode and across all, and says what is left to run."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from cotenant.common.text import listed
 from cotenant.config.catalogue import Catalogue
@@ -18,25 +17,19 @@ from cotenant.planning.sizing.layout import (
     Label,
     Mix,
     NeededRun,
-    Packing,
     Replica,
 )
-from cotenant.planning.sizing.layout_rows import layout_figures
-from cotenant.planning.sizing.mixes import MixResult, judge_mix, run_params
+from cotenant.planning.sizing.mixes import judge_mix, run_params
+from cotenant.planning.sizing.packed_rows import PackedWay, fleet_of, some_names
 from cotenant.planning.sizing.packing import pack
 from cotenant.planning.sizing.prices import Prices
 from cotenant.planning.sizing.profiles import find_replicas
 from cotenant.planning.sizing.rows import (
     FitVerdict,
     Fleet,
-    FleetAmounts,
-    FleetFigures,
-    FleetSettings,
-    GroupRow,
 )
 from cotenant.planning.sweep import Outcome
 from cotenant.study.verdict.wording import Reason, ReasonCode
-from cotenant.warehouse.formulas import cost_per_million_tokens
 
 # After a miss, a replica is relied on for this part of the load at which it missed.
 _KEPT_AFTER_MISS = 0.75
@@ -70,25 +63,6 @@ class FleetPlan(NamedTuple):
     failure: str | None = None
     # The misses of stored mixes, after each of which the services were packed again.
     misses: Sequence[str] = ()
-
-
-@dataclass
-class _Way:
-    """One packing of all the services, on some of the card types."""
-
-    cards: Sequence[CardType]
-    packing: Packing | None = None
-    # What the stored runs show of each of the packing's mixes that is not a spare.
-    results: list[tuple[Mix, MixResult | None]] = field(default_factory=list)
-    # The misses of earlier packings, which this one avoids.
-    misses: list[Reason] = field(default_factory=list)
-    refuting_run_ids: list[str] = field(default_factory=list)
-    # The services that have no replica on these cards, if there is no packing.
-    unserved: list[int] = field(default_factory=list)
-
-    @property
-    def unverified(self) -> list[Mix]:
-        return [mix for mix, result in self.results if result is None]
 
 
 def plan_fleet(
@@ -142,20 +116,20 @@ def fleets_from_table(
 ) -> list[Fleet]:
     """Pack the demands from a table of profiles, on each type of card and across all of them."""
 
-    def way_on(chosen: Sequence[CardType]) -> _Way:
+    def way_on(chosen: Sequence[CardType]) -> PackedWay:
         return _packed(demands, chosen, replicas, spares, splits_evenly=False)
 
     ways = _distinct_ways([way_on(each) for each in _card_choices(_priced(cards, prices))])
     return [
-        _fleet(way, demands, "fits", PackReason.FROM_TABLE.of())
+        fleet_of(way, demands, "fits", PackReason.FROM_TABLE.of())
         if way.packing
-        else _fleet(way, demands, "misses_slo", _not_in_table(way, demands))
+        else fleet_of(way, demands, "misses_slo", _not_in_table(way, demands))
         for way in ways
     ]
 
 
-def _not_in_table(way: _Way, demands: Sequence[Demand]) -> Reason:
-    services = _some([demands[index].label for index in way.unserved])
+def _not_in_table(way: PackedWay, demands: Sequence[Demand]) -> Reason:
+    services = some_names([demands[index].label for index in way.unserved])
     return PackReason.IMPOSSIBLE.of(service=services, why="no row of this card is within the SLO")
 
 
@@ -184,7 +158,7 @@ class StoredRunsPacker:
         `command` is the program name in suggested command lines.
         """
         ways = _distinct_ways([self._way_on(each) for each in _card_choices(self._cards)])
-        fleets = [_fleet(way, self._demands, *self._verdict(way)) for way in ways]
+        fleets = [fleet_of(way, self._demands, *self._verdict(way)) for way in ways]
         verified = [way.packing.cost for way in ways if way.packing and not way.unverified]
         for way, fleet in zip(ways, fleets, strict=True):
             may_be_best = way.unverified and _rank(way)[0] < min(verified, default=math.inf)
@@ -192,7 +166,7 @@ class StoredRunsPacker:
                 fleet.figures["gap_runs"] = [f"{command} {fleet_run(self._demands, way.cards)}"]
         return fleets
 
-    def _way_on(self, cards: Sequence[CardType]) -> _Way:
+    def _way_on(self, cards: Sequence[CardType]) -> PackedWay:
         """Pack on these cards, and pack again for as long as a stored run refutes a mix.
 
         Each pass takes load from the replica that missed, so the same mix never comes back.
@@ -220,7 +194,7 @@ class StoredRunsPacker:
                         )
                     )
 
-    def _verdict(self, way: _Way) -> tuple[FitVerdict, Reason]:
+    def _verdict(self, way: PackedWay) -> tuple[FitVerdict, Reason]:
         if not way.packing:
             return self._why_unserved(way)
         if not way.unverified:
@@ -231,7 +205,7 @@ class StoredRunsPacker:
             return "risky", PackReason.NEIGHBOURS_UNKNOWN.of(modes=modes)
         return "fits", PackReason.PREDICTED.of(count=len(way.unverified))
 
-    def _why_unserved(self, way: _Way) -> tuple[FitVerdict, Reason]:
+    def _why_unserved(self, way: PackedWay) -> tuple[FitVerdict, Reason]:
         """Say why a service has no replica. One that cannot meet its SLO is named first."""
         refusals, had_replicas = self.candidates.refusals, self.candidates.replicas
         names = [card.name for card in way.cards]
@@ -246,7 +220,7 @@ class StoredRunsPacker:
         unknowns, first = self.candidates.unknowns, way.unserved[0]
         why = next(unknowns[first, name] for name in names if (first, name) in unknowns)
         alike = [i for i in way.unserved if any(unknowns.get((i, n)) == why for n in names)]
-        services = _some([self._demands[index].label for index in alike])
+        services = some_names([self._demands[index].label for index in alike])
         return "not_measured", PackReason.UNKNOWN.of(service=services, why=why)
 
 
@@ -294,13 +268,13 @@ def _packed(
     replicas: Sequence[Replica],
     spares: int,
     splits_evenly: bool,
-) -> _Way:
+) -> PackedWay:
     names = {card.name for card in cards}
     usable = [each for each in replicas if each.card in names]
     if unserved := sorted(set(range(len(demands))) - {each.service for each in usable}):
-        return _Way(cards, unserved=unserved)
+        return PackedWay(cards, unserved=unserved)
     packing = pack(demands, cards, usable, splits_evenly=splits_evenly, spares=spares)
-    return _Way(cards, packing, [(mix, None) for mix in packing.mixes if mix.instances])
+    return PackedWay(cards, packing, [(mix, None) for mix in packing.mixes if mix.instances])
 
 
 def _after_miss(replicas: Sequence[Replica], missed: Instance, demand: Demand) -> list[Replica]:
@@ -322,179 +296,15 @@ def _after_miss(replicas: Sequence[Replica], missed: Instance, demand: Demand) -
     return others + (larger or lowered)
 
 
-def _distinct_ways(ways: Sequence[_Way]) -> list[_Way]:
+def _distinct_ways(ways: Sequence[PackedWay]) -> list[PackedWay]:
     """Drop each way that uses the same card types as an earlier one, unless it is better."""
-    kept: dict[frozenset[str], _Way] = {}
+    kept: dict[frozenset[str], PackedWay] = {}
     for way in ways:
-        names = frozenset(card.name for card in _cards_in_use(way))
+        names = frozenset(card.name for card in way.cards_in_use)
         if names not in kept or _rank(way) < _rank(kept[names]):
             kept[names] = way
     return list(kept.values())
 
 
-def _rank(way: _Way) -> tuple[float, bool]:
+def _rank(way: PackedWay) -> tuple[float, bool]:
     return round(way.packing.cost, 9) if way.packing else math.inf, bool(way.unverified)
-
-
-def _cards_in_use(way: _Way) -> list[CardType]:
-    """Return the card types that a way's packing uses, or all that it could if it has none."""
-    used = {mix.card.name for mix, _ in way.results}
-    return [card for card in way.cards if card.name in used or not used]
-
-
-def _fleet(way: _Way, demands: Sequence[Demand], verdict: FitVerdict, reason: Reason) -> Fleet:
-    """Turn a packing into a row of the result, with a group for each service."""
-    cards = _cards_in_use(way)
-    sharing = [card for card in cards if card.shares != "whole"] or cards
-    tenants = {len(mix.instances) for mix, _ in way.results}
-    settings: FleetSettings = {
-        "arm": " + ".join(card.name for card in cards),
-        "mode": " + ".join(dict.fromkeys(card.mode for card in sharing)),
-        "tenants": tenants.pop() if len(tenants) == 1 else None,
-        "device": " + ".join(dict.fromkeys(card.device for card in cards)),
-        "device_kind": cards[0].device_kind,
-        "basis": cards[0].basis,
-    }
-    replicas = [each.replica for mix, _ in way.results for each in mix.instances]
-    passes = [result for _, result in way.results if result]
-    run_ids = [each for found in (*replicas, *passes) for each in found.run_ids]
-    figures: FleetFigures = {
-        "verdict": verdict,
-        **_amounts(way, demands),
-        "tau_minutes": None,
-        "reason": str(reason),
-        "caveats": list(dict.fromkeys(_caveats(way, demands))),
-        "gap_runs": [],
-        "run_ids": list(dict.fromkeys(run_ids + way.refuting_run_ids)),
-        "credit": None,
-        "gpus_likely": None,
-        "confidence_pct": None,
-        "margin_pct": None,
-        "error_pct": max(filter(None, (each.error_pct for each in replicas)), default=None),
-        "optimality_gap_pct": round(way.packing.gap_pct, 2) if way.packing else None,
-        "best_of_mode": False,
-        "recommended": False,
-        **layout_figures(_labelled_mixes(way), demands),
-    }
-    placed: dict[int, list[_Placed]] = {index: [] for index in range(len(demands))}
-    for mix, result in way.results:
-        for place, each in enumerate(mix.instances):
-            latencies = result.latencies_ms[place] if result else {}
-            placed[each.replica.service].append(_Placed(each, mix.cards, latencies))
-    groups = [_group(demands[i], own, settings["arm"], verdict) for i, own in placed.items()]
-    return Fleet(settings, figures, groups)
-
-
-def _labelled_mixes(way: _Way) -> list[Mix]:
-    """Return a way's mixes, each with the runs that have verified it, and then its spares."""
-    spares = [mix for mix in way.packing.mixes if not mix.instances] if way.packing else []
-    return [
-        mix.model_copy(update={"label": "verified", "run_ids": result.run_ids}) if result else mix
-        for mix, result in way.results
-    ] + spares
-
-
-def _amounts(way: _Way, demands: Sequence[Demand]) -> FleetAmounts:
-    amounts: Any = dict.fromkeys(FleetAmounts.__annotations__)
-    if not way.packing:
-        return FleetAmounts(**amounts)
-    mixes = way.packing.mixes
-    cost = None
-    if all(mix.card.price_per_hour for mix in mixes):
-        cost = sum(mix.cards * (mix.card.price_per_hour or 0) for mix in mixes)
-    servers = [
-        each
-        for mix in mixes
-        for each in mix.instances
-        if demands[each.replica.service].kind != "batch"
-    ]
-    room = min((each.replica.safe_load / each.load for each in servers), default=None)
-    return FleetAmounts(
-        **amounts
-        | {
-            "gpus": way.packing.cards,
-            "replicas": sum(mix.cards * len(mix.instances) for mix in mixes),
-            "cost_per_hour": cost,
-            "cost_per_million_tokens": cost_per_million_tokens(cost, _tokens_per_s(mixes, demands)),
-            "headroom_pct": None if room is None else round(max(0, 100 * (room - 1)), 2),
-            # Packing again may make room for more on the same cards.
-            "headroom_is_lower_bound": None if room is None else True,
-        }
-    )
-
-
-def _tokens_per_s(mixes: Sequence[Mix], demands: Sequence[Demand]) -> float | None:
-    """Return the output tokens per second, or None unless every service is chat at a rate."""
-    tokens = [
-        mix.cards * each.load * each.replica.settings.get("output_tokens", 0)
-        if demands[each.replica.service].rate and not each.replica.settings.get("dataset")
-        else 0
-        for mix in mixes
-        for each in mix.instances
-    ]
-    return sum(tokens) if all(tokens) else None
-
-
-def _caveats(way: _Way, demands: Sequence[Demand]) -> Iterator[str]:
-    yield from (f"it was packed again because {miss}" for miss in way.misses)
-    guessed = (
-        demands[each.replica.service].label
-        for mix in way.unverified
-        for each in mix.instances
-        if not each.replica.is_measured
-    )
-    if names := list(dict.fromkeys(guessed)):
-        yield f"the speed at the planned share is predicted from other shares for {_some(names)}"
-    few = (name for _, result in way.results if result for name in result.too_few_requests)
-    if names := list(dict.fromkeys(few)):
-        yield f"even the longest run had too few requests for the percentile of {_some(names)}"
-
-
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_SPELLED_OUT
-    return listed([*names[:_MOST_SPELLED_OUT], *[f"{more} more"] * (more > 0)])
-
-
-class _Placed(NamedTuple):
-    """An instance of a service, how many cards have it, and its latencies when it was verified."""
-
-    instance: Instance
-    cards: int
-    latencies_ms: Mapping[str, float]
-
-
-def _group(demand: Demand, placed: Sequence[_Placed], arm: str, verdict: FitVerdict) -> GroupRow:
-    settings = placed[0].instance.replica.settings if placed else {}
-    row: GroupRow = {
-        "service": demand.label,
-        "model": demand.model or settings.get("model"),
-        "input_tokens": settings.get("input_tokens", demand.input_tokens),
-        "output_tokens": settings.get("output_tokens", demand.output_tokens),
-        "burstiness": demand.work.burstiness,
-        "slo_ttft_ms": demand.slo_ttft_ms,
-        "slo_itl_ms": demand.slo_itl_ms,
-        "slo_latency_ms": demand.slo_latency_ms,
-        "slo_percentile": demand.slo_percentile,
-        "models": demand.count,
-        "total_load": 0 if demand.kind == "batch" else demand.count * demand.load,
-        "arm": arm,
-        "verdict": verdict,
-        "gpus": round(sum(each.cards * each.instance.share for each in placed), 6) or None,
-        "replicas": sum(each.cards for each in placed) or None,
-    }
-    if not placed or demand.kind == "batch":
-        return row
-    busiest = max((each.instance for each in placed), key=lambda e: e.load / e.replica.safe_load)
-
-    def verified(name: str) -> float | None:
-        found = [each.latencies_ms.get(name) for each in placed]
-        return None if None in found else max(filter(None, found), default=None)
-
-    return row | {
-        "capacity_per_replica": busiest.replica.likely_load,
-        "safe_load_per_replica": busiest.replica.safe_load,
-        "load_per_replica": busiest.load,
-        "verified_ttft_ms": verified("ttft"),
-        "verified_itl_ms": verified("itl"),
-        "verified_latency_ms": verified("latency"),
-    }
