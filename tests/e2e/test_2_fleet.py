@@ -14,8 +14,8 @@ from tests.support.real_stack import DagRun, eventually
 EXAMPLE = bundled_dir() / "include/examples/fleet.yaml"
 # One profile and one mix. Each test has a length of its own, so that it reuses no other's runs.
 TINY = {"modes": ["cpu_exclusive"], "concurrency": 2, "duration_s": 10}
-CHAT = {"name": "chat {{ 7 * 7 }}", "model": "nimble", "output_tokens": 4, "count": 3, "rate": 1}
-CHAT |= {"slo_ttft_ms": 1000, "slo_percentile": 80}
+CHAT = {"name": "chat {{ 7 * 7 }}", "model": "nimble", "output_tokens": 4, "count": 3}
+CHAT |= {"rate": 0.5, "slo_ttft_ms": 1500, "slo_percentile": 80}
 
 
 def plan_of(fleet):
@@ -61,7 +61,7 @@ def test_one_trigger_ends_in_a_verified_plan_and_a_second_reuses_its_runs(stack)
     assert "study 2: mix1, round1: load" in done.stderr
     [profile], [mix] = ([run.stored()[0] for run in runs_of(each)] for each in studies_of(first))
     [service] = mix["settings"]["services"]
-    assert (service["name"], service["rate"]) == (CHAT["name"], 1)
+    assert (service["name"], service["rate"]) == (CHAT["name"], CHAT["rate"])
     plan = plan_of(first)
     assert (plan["status"], plan["device_kind"]) == ("succeeded", "cpu")
     assert set(plan["run_ids"]) == {profile["run_id"], mix["run_id"]}

@@ -160,7 +160,10 @@ def _subject_of(engine: Engine, dag_id: str, dag_run_id: str) -> UUID | None:
     """Return the id under which a DAG run has last recorded an event, if it has recorded any."""
     latest = select(run_events.c.subject_id).filter_by(dag_id=dag_id, dag_run_id=dag_run_id)
     with engine.connect() as connection:
-        return connection.scalar(latest.order_by(run_events.c.noted_at.desc()).limit(1))
+        found: UUID | None = connection.scalar(
+            latest.order_by(run_events.c.noted_at.desc()).limit(1)
+        )
+    return found
 
 
 @retry_on_disconnect

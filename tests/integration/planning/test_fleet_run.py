@@ -56,6 +56,14 @@ def test_a_study_that_failed_is_named_and_is_tried_again_only_after_a_clearing(
     assert len({each.dag_run_id for each in fleet.studies()}) == 2
 
 
+def test_the_runs_of_a_study_that_was_resumed_count_as_tried(fleet, catalogue):
+    plan(fleet, catalogue)
+    last = fleet.last_study()
+    fleet.record(last.dag_run_id, 1, last.study)
+    assert plan(fleet, catalogue, clear_number=1).failure
+    assert len(fleet.studies()) == 1
+
+
 def test_the_janitor_fails_a_dead_fleet_and_stops_its_study(fleet, catalogue, stored):
     plan(fleet, catalogue)
     (events := events_of_study(fleet)).begin()

@@ -70,6 +70,9 @@ class PlanFleetOperator(TriggerDagRunOperator):
                 last = _plan(context, fleet)
             if last is None:
                 return
+            if last.clear_number != (clear_number := context["dag_run"].clear_number or 0):
+                # Its runs must count as tried, or one that fails would be run once more.
+                fleet.record(last.dag_run_id, clear_number, last.study)
             if action != "wait":
                 _require_startable(context)
             self.conf = last.study.conf(fleet.request().params.rounds)

@@ -33,7 +33,7 @@ class RecordedStudy(Model):
     """A study that a fleet has decided to start."""
 
     dag_run_id: str
-    # How often the fleet's DAG run had been cleared by then.
+    # How often the fleet's DAG run had been cleared when it last started or awaited the study.
     clear_number: int
     study: FleetStudy
 
@@ -73,7 +73,15 @@ class StoredFleet:
     def studies(self) -> list[RecordedStudy]:
         """Return the studies that it has decided to start, in their order."""
         stored = FrozenFiles(self.engine, self.fleet_id).read_folder(_STUDIES)
-        return [RecordedStudy.model_validate_json(stored[n]) for n in sorted(stored, key=int)]
+        records = (RecordedStudy.model_validate_json(stored[n]) for n in sorted(stored, key=int))
+        return list({each.dag_run_id: each for each in records}.values())
+
+    def record(self, dag_run_id: str, clear_number: int, study: FleetStudy) -> None:
+        """Record a new study, or that the last one goes on after the fleet was cleared."""
+        files = FrozenFiles(self.engine, self.fleet_id)
+        record = RecordedStudy(dag_run_id=dag_run_id, clear_number=clear_number, study=study)
+        name = f"{_STUDIES}{len(files.read_folder(_STUDIES))}"
+        files.write({name: record.model_dump_json().encode()})
 
     def last_study(self) -> RecordedStudy | None:
         return next(reversed(self.studies()), None)
@@ -96,10 +104,7 @@ class StoredFleet:
         )
         if decision.studies:
             study, number = decision.studies[0], len(recorded) + 1
-            dag_run_id = fleet_study_id(self.fleet_id, number, study.stage)
-            record = RecordedStudy(dag_run_id=dag_run_id, clear_number=clear_number, study=study)
-            files = {f"{_STUDIES}{number}": record.model_dump_json().encode()}
-            FrozenFiles(self.engine, self.fleet_id).write(files)
+            self.record(fleet_study_id(self.fleet_id, number, study.stage), clear_number, study)
         elif not decision.failure:
             self.row.end("succeeded")
         return decision
