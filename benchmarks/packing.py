@@ -14,8 +14,8 @@ from pathlib import Path
 from benchmarks.comparison import print_machine, print_ratio
 from cotenant.common.tables.table import InputFile
 from cotenant.planning.sizing.demand import read_demands
-from cotenant.planning.sizing.packing import pack
-from cotenant.planning.sizing.profile_table import read_profiles
+from cotenant.planning.sizing.packing.packer import pack
+from cotenant.planning.sizing.profiles.table import read_profiles
 
 DATA = Path(__file__).parents[2] / "shared" / "data" / "packing"
 AUTHORS = (2, 3, 5, 7, 13, 16)

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from cotenant.common.tables.table import InputFile, Table
-from cotenant.planning.sizing.share_model import SharePoint, fit_shares
+from cotenant.planning.sizing.profiles.share_model import SharePoint, fit_shares
 from cotenant.reporting.formats import print_table
 
 PROFILES = Path(__file__).resolve().parents[2] / "shared" / "data" / "packing" / "profiles.csv"

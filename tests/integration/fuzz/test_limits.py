@@ -59,7 +59,7 @@ planning.placement.model:MAX_PODS planning.placement.sweep:MAX_CLASSES MAX_ARRIV
 MAX_RUN_EFFORT MAX_SWEEP_EFFORT planning.queueing.options:MAX_JOBS
 planning.queueing.sweep:MAX_COMBINATIONS MAX_POINTS MAX_SIMULATED_JOBS
 planning.sizing.demand:MAX_ROWS planning.sizing.fleet:MAX_GROUPS
-planning.sizing.summary_table:MAX_ROWS planning.sizing.profile_table:MAX_ROWS
+planning.sizing.summary_table:MAX_ROWS planning.sizing.profiles.table:MAX_ROWS
 
 config.params:MAX_PROBES probes.plan:MAX_PODS probes.runner:MAX_STEPS probes.parser:MAX_OUTPUT_BYTES
 probes.parser:MAX_VALUES_PER_SECTION probes.execution:MAX_LOG_BYTES probes.parser:MAX_READINGS

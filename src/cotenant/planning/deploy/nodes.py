@@ -20,7 +20,7 @@ from cotenant.planning.cards import site_for_card
 from cotenant.planning.sizing.demand import Demand
 from cotenant.planning.sizing.layout import Mix
 from cotenant.planning.sizing.mixes import run_params
-from cotenant.planning.sizing.packing import list_cards
+from cotenant.planning.sizing.packing.packer import list_cards
 
 # The label that numbers the nodes of a plan that needs more than its site's own.
 NODE_LABEL = "model-fleet/node"

@@ -16,11 +16,11 @@ from cotenant.common.validation import Model
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.params import MAX_LISTED_ARMS
 from cotenant.planning.fleet_run.request import FleetRequest
-from cotenant.planning.sizing.card_types import card_types_of_site
 from cotenant.planning.sizing.configurations import MeasurementSource
 from cotenant.planning.sizing.layout import CardType, NeededRun
 from cotenant.planning.sizing.packed import FleetPlan, plan_fleet
 from cotenant.planning.sizing.prices import Prices
+from cotenant.planning.sizing.profiles.card_types import card_types_of_site
 from cotenant.planning.sweep import Outcome
 from cotenant.study.plan.build import FindGaps
 

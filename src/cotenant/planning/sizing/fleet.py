@@ -8,7 +8,6 @@ from cotenant.common.errors import InputError
 from cotenant.common.tables.table import InputFile
 from cotenant.config.catalogue import Catalogue
 from cotenant.planning.sizing.capacity import Range, total
-from cotenant.planning.sizing.card_types import measured_card_types
 from cotenant.planning.sizing.choices import mark_choices
 from cotenant.planning.sizing.configurations import (
     Group,
@@ -26,7 +25,8 @@ from cotenant.planning.sizing.equal_mixes import mixes_of, spare_cards
 from cotenant.planning.sizing.layout_rows import layout_figures
 from cotenant.planning.sizing.packed import StoredRunsPacker, fleet_run, fleets_from_table
 from cotenant.planning.sizing.prices import Prices
-from cotenant.planning.sizing.profile_table import read_profiles
+from cotenant.planning.sizing.profiles.card_types import measured_card_types
+from cotenant.planning.sizing.profiles.table import read_profiles
 from cotenant.planning.sizing.rows import (
     FitVerdict,
     Fleet,

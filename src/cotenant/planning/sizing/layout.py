@@ -77,7 +77,7 @@ class Instance(Model):
     share: float
     load: float
     # The plan's instances that are like this one serve the copies of the service from `first_copy`
-    # on, and each of those copies has `per_copy` of them. `packing.list_cards` deals them out.
+    # on, and each of those copies has `per_copy` of them. `packer.list_cards` deals them out.
     first_copy: int = 0
     per_copy: int = 1
 

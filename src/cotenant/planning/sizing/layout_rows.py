@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cotenant.planning.sizing.demand import Demand
 from cotenant.planning.sizing.layout import CardType, Instance, Mix
-from cotenant.planning.sizing.packing import list_cards
+from cotenant.planning.sizing.packing.packer import list_cards
 from cotenant.planning.sizing.rows import InstanceRow, LayoutFigures
 
 # A larger fleet has its mixes, each with a number of cards, but no entry for each card.

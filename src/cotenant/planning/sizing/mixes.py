@@ -15,10 +15,10 @@ from cotenant.config.fields import MIN_RATE
 from cotenant.config.params import MAX_DURATION_S
 from cotenant.config.services import Slo
 from cotenant.planning.sizing.capacity import POINT_LENGTHS_PER_WAIT
-from cotenant.planning.sizing.card_types import current_plan, ran_on, same_work
 from cotenant.planning.sizing.configurations import MeasurementSource
 from cotenant.planning.sizing.demand import Demand
 from cotenant.planning.sizing.layout import Instance, Mix
+from cotenant.planning.sizing.profiles.card_types import current_plan, ran_on, same_work
 from cotenant.study.verdict.arms import Arm
 from cotenant.study.verdict.capacity import fewest_requests, requests_needed
 from cotenant.study.verdict.facts import RunFacts

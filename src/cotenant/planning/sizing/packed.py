@@ -21,9 +21,9 @@ from cotenant.planning.sizing.layout import (
 )
 from cotenant.planning.sizing.mixes import judge_mix, run_params
 from cotenant.planning.sizing.packed_rows import PackedWay, fleet_of, some_names
-from cotenant.planning.sizing.packing import pack
+from cotenant.planning.sizing.packing.packer import pack
 from cotenant.planning.sizing.prices import Prices
-from cotenant.planning.sizing.profiles import find_replicas
+from cotenant.planning.sizing.profiles.candidates import find_replicas
 from cotenant.planning.sizing.rows import (
     FitVerdict,
     Fleet,

@@ -154,7 +154,7 @@ def _caveats(way: PackedWay, demands: Sequence[Demand]) -> Iterator[str]:
         if not each.replica.is_measured
     )
     if names := list(dict.fromkeys(guessed)):
-        yield f"the speed at the planned share is predicted from other shares for {some_names(names)}"
+        yield f"for {some_names(names)}, the planned share is predicted from other shares"
     few = (name for _, result in way.results if result for name in result.too_few_requests)
     if names := list(dict.fromkeys(few)):
         yield f"even the longest run had too few requests for the percentile of {some_names(names)}"

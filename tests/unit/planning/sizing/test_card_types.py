@@ -4,8 +4,8 @@ import pytest
 
 from cotenant.common.errors import InputError
 from cotenant.config.catalogue import Catalogue
-from cotenant.planning.sizing.card_shares import offered_shares
-from cotenant.planning.sizing.card_types import (
+from cotenant.planning.sizing.profiles.card_shares import offered_shares
+from cotenant.planning.sizing.profiles.card_types import (
     card_types_of_site,
     measured_card_types,
     ran_on,

@@ -4,11 +4,11 @@ import pytest
 
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.config.catalogue import Catalogue
-from cotenant.planning.sizing.card_types import card_types_of_site
 from cotenant.planning.sizing.demand import Demand
 from cotenant.planning.sizing.fleet import size_fleet
 from cotenant.planning.sizing.packed import plan_fleet
 from cotenant.planning.sizing.prices import Prices
+from cotenant.planning.sizing.profiles.card_types import card_types_of_site
 from tests.support.made_up_profiles import measured, source_of
 
 WORK = {"model": "smollm2-135m", "kind": "embedding", "input_tokens": 32, "slo_percentile": 90}

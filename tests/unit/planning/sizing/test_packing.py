@@ -12,10 +12,10 @@ from cotenant.benchmark.plan.mig_layouts import is_legal, layout_for, share_for,
 from cotenant.common.errors import InputError
 from cotenant.config.devices import known_cards
 from cotenant.planning.cards import site_for_card
-from cotenant.planning.sizing import slots
 from cotenant.planning.sizing.demand import Demand
 from cotenant.planning.sizing.layout import CardType, Replica
-from cotenant.planning.sizing.packing import list_cards, pack
+from cotenant.planning.sizing.packing import slots
+from cotenant.planning.sizing.packing.packer import list_cards, pack
 
 MIG_CARDS = [name for name, card in known_cards().items() if "mig_profiles" in card]
 # What `nvidia-smi mig -lgipp` lists, in the order of a card's profiles: the starts, and the size.

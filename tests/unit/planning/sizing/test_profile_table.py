@@ -8,8 +8,8 @@ import pytest
 from cotenant.common.errors import InputError
 from cotenant.common.tables.table import InputFile
 from cotenant.planning.sizing.demand import Demand, read_demands
-from cotenant.planning.sizing.packing import pack
-from cotenant.planning.sizing.profile_table import MAX_ROWS, read_profiles
+from cotenant.planning.sizing.packing.packer import pack
+from cotenant.planning.sizing.profiles.table import MAX_ROWS, read_profiles
 from tests.unit.planning.sizing.test_packing import check
 
 DATA = Path(__file__).parents[5] / "shared" / "data" / "packing"

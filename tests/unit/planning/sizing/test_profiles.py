@@ -7,9 +7,9 @@ import pytest
 
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.config.catalogue import Catalogue
-from cotenant.planning.sizing.card_types import card_types_of_site
 from cotenant.planning.sizing.demand import Demand
-from cotenant.planning.sizing.profiles import find_replicas
+from cotenant.planning.sizing.profiles.candidates import find_replicas
+from cotenant.planning.sizing.profiles.card_types import card_types_of_site
 from tests.support.made_up_profiles import measured, source_of
 
 WORK = {"model": "smollm2-135m", "kind": "embedding", "input_tokens": 32}

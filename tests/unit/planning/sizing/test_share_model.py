@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from benchmarks.share_model import PROFILES, read_profiles, spread_out
 from cotenant.common.errors import InputError
-from cotenant.planning.sizing.share_model import ALLOWANCE_PCT, SharePoint, fit_shares
+from cotenant.planning.sizing.profiles.share_model import ALLOWANCE_PCT, SharePoint, fit_shares
 
 
 def fitted(by_share):

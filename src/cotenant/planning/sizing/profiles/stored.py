@@ -12,11 +12,16 @@ from cotenant.benchmark.plan.tenants import grants_of
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.params import EQUAL_SPLIT, Goal
 from cotenant.planning.sizing.capacity import tail
-from cotenant.planning.sizing.card_shares import GrantedShare, granted_from
-from cotenant.planning.sizing.card_types import current_plan, has_device_of, has_mode_of, work_in
 from cotenant.planning.sizing.configurations import MeasurementSource, succeeded
 from cotenant.planning.sizing.layout import CardType
-from cotenant.planning.sizing.share_model import SharePoint
+from cotenant.planning.sizing.profiles.card_shares import GrantedShare, granted_from
+from cotenant.planning.sizing.profiles.card_types import (
+    current_plan,
+    has_device_of,
+    has_mode_of,
+    work_in,
+)
+from cotenant.planning.sizing.profiles.share_model import SharePoint
 from cotenant.study.verdict.arms import Arm
 from cotenant.study.verdict.facts import FIGURES_OF_KIND, RunFacts
 from cotenant.study.verdict.readings import estimate

@@ -10,11 +10,11 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from cotenant.planning.sizing.covers import Choices, Group, choices_for, slots_of
 from cotenant.planning.sizing.demand import Demand
-from cotenant.planning.sizing.integer_program import PackingProgram, Solution
 from cotenant.planning.sizing.layout import CardType, Instance, Mix, Packing, Replica
-from cotenant.planning.sizing.slots import CardSpace, Pattern, Slot, shares_on
+from cotenant.planning.sizing.packing.covers import Choices, Group, choices_for, slots_of
+from cotenant.planning.sizing.packing.integer_program import PackingProgram, Solution
+from cotenant.planning.sizing.packing.slots import CardSpace, Pattern, Slot, shares_on
 
 TIME_LIMIT_S = 30.0
 # The most covers of unlike replicas that are listed for one service, and for all together.

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cotenant.planning.sizing.covers import Choices, Cover, Group, Option
-from cotenant.planning.sizing.slots import Arc, CardSpace, Fill, Pattern
+from cotenant.planning.sizing.packing.covers import Choices, Cover, Group, Option
+from cotenant.planning.sizing.packing.slots import Arc, CardSpace, Fill, Pattern
 
 # What counts against a packing among equally cheap ones. Each replica counts 1.
 _LONE_TENANT = 0.5

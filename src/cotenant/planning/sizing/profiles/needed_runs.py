@@ -13,10 +13,10 @@ from cotenant.config.params import MAX_DURATION_S
 from cotenant.config.services import Slo
 from cotenant.config.site import Site
 from cotenant.planning.sizing.capacity import POINT_LENGTHS_PER_WAIT
-from cotenant.planning.sizing.card_shares import GrantedShare
-from cotenant.planning.sizing.card_types import SERVER_PARAMS, slots_of
 from cotenant.planning.sizing.demand import Demand
 from cotenant.planning.sizing.layout import CardType, NeededRun
+from cotenant.planning.sizing.profiles.card_shares import GrantedShare
+from cotenant.planning.sizing.profiles.card_types import SERVER_PARAMS, slots_of
 from cotenant.study.plan.arms import unshared_arm
 from cotenant.study.verdict.capacity import requests_needed
 

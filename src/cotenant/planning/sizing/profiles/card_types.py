@@ -20,9 +20,9 @@ from cotenant.config.params import Isolation, RunParams
 from cotenant.config.services import REQUEST_SETTINGS, Slo
 from cotenant.config.site import Site
 from cotenant.config.templates import Mode, Suite
-from cotenant.planning.sizing.card_shares import granted_shares
 from cotenant.planning.sizing.configurations import MeasurementSource, device_of
 from cotenant.planning.sizing.layout import CardType
+from cotenant.planning.sizing.profiles.card_shares import granted_shares
 from cotenant.study.plan.arms import arm_from, checked_param
 from cotenant.study.verdict.arms import Arm
 from cotenant.study.verdict.facts import RunFacts

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cotenant.common.errors import InputError
 from cotenant.planning.sizing.demand import Demand
 from cotenant.planning.sizing.layout import CardType, Replica
-from cotenant.planning.sizing.slots import Slot, in_percents, slot_for
+from cotenant.planning.sizing.packing.slots import Slot, in_percents, slot_for
 
 # Three replicas of 0.3 take 0.9, although in floating point they fall short.
 _EXACTLY = 1 - 1e-12

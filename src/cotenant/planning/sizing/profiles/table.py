@@ -19,7 +19,7 @@ from cotenant.config.templates import Mode
 from cotenant.planning.cards import card_name, site_for_card
 from cotenant.planning.sizing.demand import Demand
 from cotenant.planning.sizing.layout import CardType, Replica
-from cotenant.planning.sizing.share_model import SharePoint, fit_shares
+from cotenant.planning.sizing.profiles.share_model import SharePoint, fit_shares
 
 MAX_ROWS = 50_000
 _COLUMNS = {

@@ -22,21 +22,25 @@ from cotenant.config.catalogue import Catalogue
 from cotenant.config.params import Isolation
 from cotenant.config.services import LOAD_SETTINGS, Service, Slo
 from cotenant.config.site import Site
-from cotenant.planning.sizing.card_shares import GrantedShare, granted_share, offered_shares
-from cotenant.planning.sizing.card_types import slots_of, work_in
 from cotenant.planning.sizing.configurations import MeasurementSource
 from cotenant.planning.sizing.demand import Demand
 from cotenant.planning.sizing.layout import CardType, NeededRun, Replica
-from cotenant.planning.sizing.profile_runs import (
+from cotenant.planning.sizing.profiles.card_shares import (
+    GrantedShare,
+    granted_share,
+    offered_shares,
+)
+from cotenant.planning.sizing.profiles.card_types import slots_of, work_in
+from cotenant.planning.sizing.profiles.needed_runs import (
     REACH,
     direct_run,
     profile_run,
     shares_to_profile,
     unshared_card,
 )
+from cotenant.planning.sizing.profiles.share_model import ShareModel, fit_shares
+from cotenant.planning.sizing.profiles.stored import Profile, find_profiles, may_be_profile
 from cotenant.planning.sizing.replicas import SLO_MISSES, ReplicaCapacity, replica_capacity
-from cotenant.planning.sizing.share_model import ShareModel, fit_shares
-from cotenant.planning.sizing.stored_profiles import Profile, find_profiles, may_be_profile
 from cotenant.study.verdict.facts import LATENCY_LABELS
 from cotenant.study.verdict.wording import Reason
 
