@@ -389,7 +389,7 @@ class _Sizer:
         return replace(part, verdict="risky", reason=risk, safe=None, is_verified=False)
 
     def _why_unsafe(self, capacity: ReplicaCapacity, load: float) -> Reason | None:
-        return self.estimator.why_unsafe(capacity, load) or self.estimator.why_too_few_to_model()
+        return self.estimator.why_unsafe(capacity, load) or capacity.risk
 
     def _tau_risk(self, load: float, min_tau_minutes: float) -> tuple[float | None, Reason | None]:
         """Return the minutes between TTFT misses that the source predicts, and any risk in that.

@@ -118,6 +118,8 @@ class ReplicaCapacity:
     error_pct: float | None
     run_ids: list[str]
     caveats: list[str]
+    # Why a plan at this load is risky until a run has verified it, or None.
+    risk: Reason | None = None
 
     @property
     def safe_load(self) -> float:
@@ -150,9 +152,6 @@ def replica_capacity(
     estimator = CapacityEstimator(arm, source, work, demand.goal, slots, slowdown)
     if isinstance(capacity := estimator.capacity, Reason):
         return capacity
-    # A short profile is still a fair start for a plan whose mixes can then be run.
-    if few := estimator.why_too_few_to_model():
-        capacity.caveats.append(str(few))
     return estimator.why_unsafe(capacity, capacity.safe_load) or capacity
 
 
@@ -278,15 +277,6 @@ class CapacityEstimator:
                 return CapacityReason.FAILED_RUN_MISSED.of(load=missed_at, run=why_set_aside(run))
         return None
 
-    def why_too_few_to_model(self) -> Reason | None:
-        """Say that the model's records are too few to show the SLO's percentile, or return None."""
-        if isinstance(self._modelled, Reason) or isinstance(model := self._model, Reason):
-            return None
-        requests, rank = model.server.requests, self._goal.slo_percentile
-        if requests >= (needed := requests_needed(rank)):
-            return None
-        return CapacityReason.FEW_RECORDS.of(requests=requests, rank=rank, needed=needed)
-
     def _lowest_load_failed(self) -> Reason:
         failed, rounds = self.rounds.failed, len(self.rounds.curves)
         point = failed[0].load_points[0]
@@ -377,7 +367,12 @@ class CapacityEstimator:
         else:
             load, capacity = SafeLoad(safe, margin_pct=MARGIN_PCT), Range(likely)
         caveats = list(dict.fromkeys([*self._model_caveats(model), *self._caveats(load)]))
-        return ReplicaCapacity(load, capacity, has_limit, server.error_pct, self._run_ids, caveats)
+        risk, rank = None, self._goal.slo_percentile
+        if server.requests < (needed := requests_needed(rank)):
+            risk = CapacityReason.FEW_RECORDS.of(requests=server.requests, rank=rank, needed=needed)
+        return ReplicaCapacity(
+            load, capacity, has_limit, server.error_pct, self._run_ids, caveats, risk
+        )
 
     @cached_property
     def _misses_apply(self) -> bool:
