@@ -128,9 +128,12 @@ def test_it_stops_with_its_study_and_run_resumes_when_cleared_and_outlives_a_res
 
 @pytest.mark.long
 def test_from_the_form_an_slo_that_cannot_be_met_fails_with_the_service_and_the_limit(stack):
-    services = json.dumps([CHAT | {"name": "hasty", "input_tokens": 7, "slo_ttft_ms": 0.25}])
+    hasty = CHAT | {"name": "hasty", "input_tokens": 7, "slo_ttft_ms": 0.25}
+    services = yaml.safe_dump([hasty]).strip()
     with logged_in(stack) as browser:
-        run_id = trigger_by_form(browser, stack, "size_fleet", services=services)
+        run_id = trigger_by_form(
+            browser, stack, "size_fleet", modes=["cpu_exclusive"], services=services
+        )
     fleet = DagRun(stack, "size_fleet", run_id)
     assert (fleet.ending(), plan_of(fleet)["status"]) == ("failed", "failed")
     assert all(word in plan_of(fleet)["failure"] for word in ("hasty", "0.25 ms"))
