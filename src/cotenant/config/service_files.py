@@ -114,17 +114,16 @@ def read_rows(
     source: str,
     content: bytes,
     max_rows: int,
-    unread: Collection[str] = (),
     doubtful: Collection[str] = (),
 ) -> tuple[list[Row], list[str]]:
     """Return what a file states of each service, and the headings or keys that were not read.
 
-    `unread` names the columns that the caller has no use for. A table's unknown column is refused
-    if its heading has a word that may bear on the result, such as one in `doubtful`.
+    A table's unknown column is refused if its heading has a word that may bear on the result, such
+    as one in `doubtful`.
     """
     suffix, text = _suffix(source), decode_text(content, source)
     if suffix not in _YAML_SUFFIXES and (suffix or not _YAML_START.match(text)):
-        return _table_rows(source, content, max_rows, unread, doubtful)
+        return _table_rows(source, content, max_rows, doubtful)
     if len(content) > MAX_BYTES:
         raise InputError(f"{source}: larger than the limit of {MAX_BYTES // 2**20} MiB")
     # JSON may be indented with tabs, which YAML forbids.
@@ -133,9 +132,7 @@ def read_rows(
         raise InputError(f"{source}: it lists no service")
     if len(rows) > max_rows:
         raise InputError(f"{source}: past the limit of {max_rows} services")
-    ignored = [name for name in unread if any(name in row.stated for row in rows)]
-    kept = ({k: v for k, v in row.stated.items() if k not in unread} for row in rows)
-    return [Row(row.place, stated) for row, stated in zip(rows, kept, strict=True)], ignored
+    return rows, []
 
 
 def _suffix(name: str) -> str:
@@ -159,13 +156,12 @@ def _as_services(rows: Collection[Row], default_model: str | None) -> list[Servi
 
 
 def _table_rows(
-    source: str, content: bytes, max_rows: int, unread: Collection[str], doubtful: Collection[str]
+    source: str, content: bytes, max_rows: int, doubtful: Collection[str]
 ) -> tuple[list[Row], list[str]]:
     from cotenant.common.tables.table import InputFile, Table  # Arrow is slow to import.
 
-    wanted = {name: others for name, others in _COLUMNS.items() if name not in unread}
-    table = Table(InputFile(source, content), wanted, (), max_rows)
-    numbers = [name for name in wanted if name in _NUMBERS]
+    table = Table(InputFile(source, content), _COLUMNS, (), max_rows)
+    numbers = list(_NUMBERS)
     for heading in table.ignored:
         if {*_SIZING_WORDS, *doubtful}.intersection(column_key(heading).split("_")):
             raise InputError(
@@ -175,7 +171,7 @@ def _table_rows(
     for limit in ("ttft", "latency"):
         if f"slo_{limit}_s" in table and f"slo_{limit}_ms" in table:
             raise InputError(f"{source}: it gives slo_{limit} both in s and in ms; keep one")
-    columns: dict[str, list[Any]] = {name: table.texts(name) for name in wanted if name in _TEXTS}
+    columns: dict[str, list[Any]] = {name: table.texts(name) for name in _TEXTS}
     columns |= {name: table.numbers(name, default=math.nan).tolist() for name in numbers}
     rows = []
     for row, cells in enumerate(zip(*columns.values(), strict=True)):

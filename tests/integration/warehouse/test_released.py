@@ -116,6 +116,17 @@ def test_a_releases_reports_render(upgraded, cotenant, monkeypatch, tmp_path, qu
     assert shown in (tmp_path / "report.html").read_text()
 
 
+def test_a_releases_plan_is_shown_and_has_no_layout(upgraded, cotenant, monkeypatch, tmp_path):
+    monkeypatch.setenv("COTENANT_WAREHOUSE_URL", url := upgraded[0])
+    [stored, *_] = rows_at(url)("SELECT * FROM results.fleet_sizes")
+    shown = ("plan", "size", "--plan", stored["simulation_id"])
+    for form in ("table", "csv", "json"):
+        code, out, messages = cotenant(*shown, "--format", form)
+        assert (code, stored["arm"] in out) == (0, True), messages
+    assert cotenant(*shown, "--deploy", tmp_path / "fleet")[0] == 2
+    assert (stored["label"], rows_at(url)("SELECT * FROM results.fleet_layouts")) == (None, [])
+
+
 def test_a_releases_bundles_verify_and_give_the_rows_of_the_dump(
     state, revision, unpacked, upgraded, cotenant, monkeypatch, tmp_path
 ):

@@ -1,5 +1,6 @@
 """Builds the plan of one run, with everything resolved and checked before anything is touched."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -85,6 +86,11 @@ def plan_without_tenants(catalogue: Catalogue, mode_name: str, given: Mapping[st
     fingerprints = catalogue.fingerprints(
         mode, engine, *engines, workload, *workloads, suite, site, *probes
     )
+    for each in (engine, *engines):
+        # The site's own file changes for many reasons that do not bear on a server.
+        override = site.runtimes.get(each.name)
+        stated = override.model_dump_json(include={"image", "program"}) if override else ""
+        fingerprints[f"runtimes/{each.name}"] = hashlib.sha256(stated.encode()).hexdigest()
     if trace := _trace_facts(catalogue, params, engine, suite, workloads or [workload]):
         fingerprints[f"templates/{trace.file_name}"] = trace.sha256
     fingerprints |= {f"templates/{each.file_name}": each.sha256 for each in datasets_of(params)}

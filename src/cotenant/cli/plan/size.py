@@ -89,7 +89,7 @@ def size(
     ] = None,
     profiles: Annotated[
         Path | None,
-        _option(_BASIS, "In their place, a table of throughputs by MIG size.", metavar="FILE"),
+        _option(_BASIS, "In their place, a table of throughputs by share.", metavar="FILE"),
     ] = None,
     plan: Annotated[
         str | None,
@@ -185,7 +185,10 @@ def _show_stored(
         )
     if not stored.outcomes:
         raise InputError(f"--plan: {plan} has not packed its services yet")
-    print_fleet(stored.fleet_outcomes, form)
+    if form is Format.TABLE:
+        stored.print(form)  # This also says if its DAG run has failed or not ended.
+    else:
+        print_fleet(stored.fleet_outcomes, form)
     if report:
         write_page("--report", report, stored.page())
     if deploy:

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from cotenant.planning.sizing.rows import FleetRow, GroupRow, InstanceRow
-from cotenant.reporting.formats import NumberText, print_table
+from cotenant.reporting.formats import AnyRow, NumberText, print_table
 from cotenant.study.verdict.facts import LATENCY_LABELS
 
 MAX_CARDS_SHOWN = 40
@@ -19,12 +19,12 @@ class DistinctCard(NamedTuple):
 
 
 class ServiceLimit(NamedTuple):
-    """One limit of a service's SLO, beside the latency that verified it, if it has been run."""
+    """One limit of a service's SLO, beside the latency that verified it."""
 
     service: str
     metric: str
     limit_ms: float
-    verified_ms: float | None
+    verified_ms: float
 
 
 def distinct_cards(fleet: FleetRow) -> list[DistinctCard]:
@@ -35,6 +35,14 @@ def distinct_cards(fleet: FleetRow) -> list[DistinctCard]:
         examples[key] = instances
         counts[key] += 1
     return [DistinctCard(examples[key], count) for key, count in counts.items()]
+
+
+def describe_card(instances: Sequence[InstanceRow], fleet: FleetRow) -> str:
+    """Give a card's mode, and its device if the fleet has several kinds."""
+    if not instances:
+        return "spare"
+    mode, device = instances[0]["mode"], instances[0]["device"]
+    return mode if device == fleet["device"] else f"{mode} on {device}"
 
 
 def describe_part(instance: InstanceRow) -> str:
@@ -48,15 +56,13 @@ def describe_part(instance: InstanceRow) -> str:
 
 
 def service_limits(groups: Sequence[GroupRow]) -> list[ServiceLimit]:
-    """Return the limits of the services of a packed fleet. A way of equal tenants has none."""
+    """Return the limits that runs of a packed fleet's mixes have verified."""
+    rows = cast(Sequence[AnyRow], groups)
     return [
-        ServiceLimit(service, f"{label} p{group['slo_percentile']:g}", limit, verified)
-        for group in groups
-        if (service := group.get("service"))
+        ServiceLimit(row["service"], f"{label} p{row['slo_percentile']:g}", limit, verified)
+        for row in rows
         for name, label in LATENCY_LABELS.items()
-        if isinstance(limit := group.get(f"slo_{name}_ms"), int | float) and limit
-        for found in [group.get(f"verified_{name}_ms")]
-        for verified in [found if isinstance(found, int | float) else None]
+        if (verified := row.get(f"verified_{name}_ms")) and (limit := row[f"slo_{name}_ms"])
     ]
 
 
@@ -67,15 +73,15 @@ def print_layout(fleet: FleetRow, groups: Sequence[GroupRow]) -> None:
     for instances, count in cards[:MAX_CARDS_SHOWN]:
         rows += [[count, "spare", *[""] * 4]] * (not instances)
         for place, each in enumerate(instances):
-            card = [count, each["mode"]] if place == 0 else ["", ""]
+            card = [count, describe_card(instances, fleet)] if place == 0 else ["", ""]
             loads = (NumberText(f"{load:.4g}") for load in (each["load"], each["safe_load"]))
             rows.append([*card, each["service"], describe_part(each), *loads])
     if rows:
         print()
         print_table(["cards", "mode", "service", "part of the card", "load", "safe load"], rows)
     if len(cards) > MAX_CARDS_SHOWN:
-        print(f"And {len(cards) - MAX_CARDS_SHOWN} more mixes, which --format json lists.")
-    if limits := [each for each in service_limits(groups) if each.verified_ms is not None]:
+        print(f"And {len(cards) - MAX_CARDS_SHOWN} more, which --format json lists.")
+    if limits := service_limits(groups):
         print()
         header = ["service", "metric", "limit, ms", "when verified, ms"]
         print_table(header, [[*each[:2], float(each[2]), each[3]] for each in limits], decimals=0)

@@ -10,6 +10,7 @@ from cotenant.planning.report import charts
 from cotenant.planning.report.caveats import measurement_caveats
 from cotenant.planning.report.layout import (
     MAX_CARDS_SHOWN,
+    describe_card,
     describe_part,
     distinct_cards,
     print_layout,
@@ -46,7 +47,7 @@ def print_fleet(outcomes: Sequence[Outcome], form: Format) -> None:
         for group in outcomes[0].curve[:_MAX_GROUPS_SHOWN]:
             print_note(_demand(cast(GroupRow, group)), sys.stdout, bullet="For ")
         if more := outcomes[0].curve[_MAX_GROUPS_SHOWN:]:
-            print(f"And {len(more)} more groups of models.")
+            print(f"And {len(more)} more, which --format json lists.")
         print()
         fleets = [row | {"groups": each.curve} for row, each in zip(rows, outcomes, strict=True)]
         _print_tables(cast(list[FleetRow], fleets))
@@ -134,7 +135,9 @@ def _recommendation(best: FleetRow, rows: Sequence[FleetRow]) -> str:
     """Say how many devices the best configuration needs, and which others may need no more."""
     unit, count = "GPU" if best["device_kind"] == "gpu" else "device", best["gpus"] or 0
     text = f"{best['arm']} does it with {count} {unit}{'s' * (count > 1)}"
-    text += f" ({best['device']}), the best of the ways that fit."
+    if not all(device in best["arm"] for device in best["device"].split(" + ")):
+        text += f" ({best['device']})"
+    text += ", the best of the ways that fit."
     text = " ".join([text, *_count_safety(best)])
     rivals = [
         row["arm"]
@@ -175,11 +178,12 @@ def _is_packed(row: FleetRow) -> bool:
 
 def _packing_safety(row: FleetRow) -> list[str]:
     """Say whether a packed fleet has been verified, and how near its cost is to the optimum."""
-    sentences = [
-        "The plan is verified: each of its mixes has run at the planned load."
-        if row["label"] == "verified"
-        else "The plan is predicted: not all of its mixes have run."
-    ]
+    if row["label"] == "verified":
+        sentences = ["The plan is verified: each of its mixes has run at the planned load."]
+    elif row["basis"] == "imported":
+        sentences = ["The plan is predicted from the table alone."]
+    else:
+        sentences = ["The plan is predicted until each of its mixes has run."]
     if error_pct := row["error_pct"]:
         sentences.append(f"Its loads allow for an error of up to {error_pct:.0f}% in the models.")
     if gap_pct := row["optimality_gap_pct"]:
@@ -225,6 +229,7 @@ def fleet_parts(rows: Sequence[AnyRow]) -> dict[str, Any]:
             {**row, "safety": _count_safety(row)} for row in cases if row.get("recommended")
         ],
         "distinct_cards": distinct_cards,
+        "describe_card": describe_card,
         "describe_part": describe_part,
         "service_limits": service_limits,
         "most_cards": MAX_CARDS_SHOWN,

@@ -112,9 +112,12 @@ def read_demands(file: InputFile, defaults: Mapping[str, Any]) -> tuple[list[Dem
 def _demand(row: Row, defaults: Mapping[str, Any]) -> Demand:
     """Return the demand in one row, with its blank cells filled from `defaults`.
 
-    A row that gives a rate or a concurrency takes the default for neither.
+    A row that gives a rate or a concurrency takes the default for neither, and a batch job takes
+    none that describes requests.
     """
     stated = row.stated
+    if canonical(stated.get("kind")) == "batch":
+        defaults = {k: v for k, v in defaults.items() if k in ("model", "count", "isolation")}
     has_load = "rate" in stated or "concurrency" in stated
     taken = {k: v for k, v in defaults.items() if not (has_load and k in ("rate", "concurrency"))}
     return Demand.parse(taken | stated, row.place)

@@ -9,7 +9,9 @@ from cotenant.planning.sizing.device_counts import Part
 from cotenant.planning.sizing.layout import CardType, Instance, Mix, Replica
 
 
-def mixes_of(part: Part, demands: Sequence[Demand], price_per_hour: float | None) -> list[Mix]:
+def mixes_of(
+    part: Part, demands: Sequence[Demand], price_per_hour: float | None, is_verified: bool
+) -> list[Mix]:
     """Return the cards that hold one group's replicas. The last card may not be full."""
     config, group = part.config, part.group
     assert part.measurement
@@ -53,7 +55,6 @@ def mixes_of(part: Part, demands: Sequence[Demand], price_per_hour: float | None
         instance = Instance(replica=replica, share=share, load=load, per_copy=per_copy)
         return instance, demand.count * per_copy
 
-    is_verified = is_measured and part.is_verified
     return [
         Mix(
             card=card,

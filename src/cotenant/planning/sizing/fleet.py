@@ -1,7 +1,7 @@
 """Sizes a fleet for a whole demand under each sharing configuration, and chooses among them."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import get_args
 
 from cotenant.common.errors import InputError
@@ -22,10 +22,12 @@ from cotenant.planning.sizing.configurations import (
 from cotenant.planning.sizing.demand import Demand
 from cotenant.planning.sizing.device_counts import Part, size_part
 from cotenant.planning.sizing.equal_mixes import mixes_of, spare_cards
+from cotenant.planning.sizing.layout import Mix
 from cotenant.planning.sizing.layout_rows import layout_figures
-from cotenant.planning.sizing.packed import StoredRunsPacker, fleet_run, fleets_from_table
+from cotenant.planning.sizing.packed import StoredRunsPacker, fleets_from_table
+from cotenant.planning.sizing.packed_gaps import fleet_run
 from cotenant.planning.sizing.prices import Prices
-from cotenant.planning.sizing.profiles.card_types import measured_card_types
+from cotenant.planning.sizing.profiles.card_types import measured_card_types, unchanged_plan
 from cotenant.planning.sizing.profiles.table import read_profiles
 from cotenant.planning.sizing.rows import (
     FitVerdict,
@@ -39,6 +41,9 @@ from cotenant.planning.sweep import Outcome
 from cotenant.warehouse.formulas import cost_per_million_tokens
 
 MAX_GROUPS = 200
+# Past these many rows of demand, the ways of equal tenants get no packed rival, and no layout.
+_MOST_ROWS_TO_PACK = 200
+_MOST_ROWS_TO_LAY_OUT = 2_000
 DEFAULT_MIN_TAU_MINUTES = 60
 _VERDICTS: Sequence[FitVerdict] = get_args(FitVerdict)
 
@@ -65,24 +70,28 @@ def size_fleet(
     runs = (arm.runs[0] for each in sources for arm in each.judgement.arms if arm.runs)
     # Such runs are of no use to the ways of equal tenants.
     has_profiles = any(why_not_for_planning(run) and not run.is_external for run in runs)
-    is_mixed = len({(each.work, each.goal) for each in demands}) > 1
-    can_pack = all(each.model for each in demands) and (has_profiles or is_mixed)
-    cards = measured_card_types(catalogue, sources) if catalogue and can_pack else []
+    by_config, unmeasured = [], None
     try:
         by_config = size_parts(demands, sources, min_tau_minutes, command)
-    except NotMeasuredError:
-        if not cards:
-            raise
-        by_config = []
+    except NotMeasuredError as error:
+        unmeasured = error
+    is_small = len(demands) <= _MOST_ROWS_TO_PACK
+    may_pack = unmeasured or (is_small and all(each.model for each in demands))
+    packs = may_pack and (has_profiles or len({(each.work, each.goal) for each in demands}) > 1)
+    cards = measured_card_types(catalogue, sources) if catalogue and packs else []
+    if unmeasured and not cards:
+        raise unmeasured
     prices.check({parts[0].config.device for parts in by_config} | {each.device for each in cards})
     fleets = [
-        _fleet(parts, demands, prices, command, spares)
+        _fleet(parts, demands, prices, command, spares, catalogue)
         for parts in (*by_config, *_mixtures(by_config))
     ]
     if catalogue and cards:
         packed = StoredRunsPacker(catalogue, demands, cards, sources, prices, spares)
         needs_gaps = has_profiles or not fleets
-        fleets += [each for each in packed.fleets(command) if _adds(each, fleets, needs_gaps)]
+        added = [each for each in packed.fleets(command) if _adds(each, fleets, needs_gaps)]
+        _name_apart(added, {each.settings["arm"] for each in fleets})
+        fleets += added
     mark_choices(fleets)
     return [Outcome(*fleet) for fleet in fleets]
 
@@ -92,7 +101,9 @@ def size_from_profiles(
 ) -> list[Outcome]:
     """Pack the demands from a table of profiles, and mark the fleets to choose."""
     cards, replicas, caveats = read_profiles(table, demands)
-    prices.check({each.device for each in cards})
+    in_use = {each.card for each in replicas}
+    all_devices, cards = {c.device for c in cards}, [c for c in cards if c.name in in_use]
+    prices.check({each.device for each in cards}, all_devices)
     fleets = fleets_from_table(demands, cards, replicas, prices, spares)
     for fleet in fleets:
         fleet.figures["caveats"] += caveats
@@ -113,6 +124,15 @@ def _adds(packed: Fleet, equal: Sequence[Fleet], needs_gaps: bool) -> bool:
         and (each.figures["label"] == "verified" or packed.figures["label"] != "verified")
         for each in equal
     )
+
+
+def _name_apart(packed: Sequence[Fleet], taken: Collection[str]) -> None:
+    """Rename each packed fleet that has the name of a way of equal tenants."""
+    for fleet in packed:
+        if (name := fleet.settings["arm"]) in taken:
+            fleet.settings["arm"] = f"{name} packed"
+            for group in fleet.groups:
+                group["arm"] = fleet.settings["arm"]
 
 
 def size_parts(
@@ -161,9 +181,8 @@ def _relevant(
             is_plain_chat = (group.goal.slo_ttft_ms or group.goal.slo_itl_ms) and not (
                 group.demand.dataset
             )
-            first = (
-                gap_run(group, None) if is_plain_chat and len(groups) == 1 else fleet_run(demands)
-            )
+            is_one_study = is_plain_chat and len(groups) == 1
+            first = gap_run(group, None) if is_one_study else fleet_run(demands, {})
             raise NotMeasuredError(
                 f"nothing has been measured of {group.work.model or 'any model'}"
                 f"{f', only of {_listed(known)}' if known else ''}. Begin with: {command} {first}"
@@ -213,7 +232,12 @@ def _devices_needed(part: Part) -> float:
 
 
 def _fleet(
-    parts: Sequence[Part], demands: Sequence[Demand], prices: Prices, command: str, spares: int
+    parts: Sequence[Part],
+    demands: Sequence[Demand],
+    prices: Prices,
+    command: str,
+    spares: int,
+    catalogue: Catalogue | None,
 ) -> Fleet:
     """Add up the devices, cost and energy of all groups of models into one fleet's result.
 
@@ -240,7 +264,10 @@ def _fleet(
     # The fleet has a confidence or a margin only if every group has a safe load.
     safe = [part.safe for part in parts if part.safe] if all(p.safe for p in parts) else []
     price = prices.of(config.device, config.example.settings.get("price_per_hour"))
-    mixes = [mix for part in parts for mix in mixes_of(part, demands, price)] if safe else []
+    mixes: list[Mix] = []
+    if safe and len(demands) <= _MOST_ROWS_TO_LAY_OUT:
+        for part in parts:
+            mixes += mixes_of(part, demands, price, _is_still_verified(part, catalogue))
     figures: FleetFigures = {
         "verdict": verdict,
         **_amounts(parts, price, spares),
@@ -266,6 +293,13 @@ def _fleet(
         **layout_figures([*mixes, *spare_cards(mixes, spares)], demands),
     }
     return Fleet(settings, figures, [_part_row(part) for part in parts])
+
+
+def _is_still_verified(part: Part, catalogue: Catalogue | None) -> bool:
+    """Tell whether a group has run at its planned load, on servers that would be the same today."""
+    if not (part.is_verified and part.measurement and catalogue):
+        return False
+    return unchanged_plan(catalogue, part.measurement.runs[0]) is not None
 
 
 def _distinct(texts: Iterable[str]) -> list[str]:

@@ -59,6 +59,8 @@ class Replica(Model):
     likely_load: float | None = None
     # The error of the predictions behind `safe_load`, for which that already allows.
     error_pct: float | None = None
+    # Why `safe_load` cannot be relied on until a run of its mix has confirmed it, or None.
+    risk: str | None = None
     # Whether this share was measured, and not predicted from other shares.
     is_measured: bool = True
     # The batch size and the number of MPS processes, if a table of profiles gives them.

@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+from uuid import UUID
 
 from cotenant.common.validation import canonical
 from cotenant.config.catalogue import Catalogue
@@ -102,24 +103,36 @@ def _seconds_needed(mix: Mix, demands: Sequence[Demand]) -> int:
     return min(MAX_DURATION_S, math.ceil(max(seconds)))
 
 
-def judge_mix(
-    catalogue: Catalogue, mix: Mix, demands: Sequence[Demand], sources: Sequence[MeasurementSource]
-) -> MixResult | None:
-    """Return what the newest study that has run a mix shows of it, or None if none shows anything.
+class MixJudge:
+    """Judges the mixes of one demand by the stored runs. `sources` has the newest first."""
 
-    A pass at the planned load or above verifies the mix, and a miss at that load or below refutes
-    it. Within one study, a miss overrules any pass.
-    """
-    for source in sources:
-        results = [
-            result
-            for arm in source.judgement.arms
-            if arm.runs and _may_have_run(arm.example, mix)
-            for result in _results_of_arm(mix, demands, arm, _tenants_of(catalogue, arm, source))
-        ]
-        if results:
-            return max(results, key=lambda result: len(result.misses))
-    return None
+    def __init__(
+        self, catalogue: Catalogue, demands: Sequence[Demand], sources: Sequence[MeasurementSource]
+    ) -> None:
+        self._catalogue, self._demands, self._sources = catalogue, demands, sources
+        self._tenants: dict[UUID, list[_Tenant]] = {}
+
+    def result(self, mix: Mix) -> MixResult | None:
+        """Return what the newest study that has run a mix shows of it, or None if there is none.
+
+        A pass at the planned load or above verifies the mix, and a miss at that load or below
+        refutes it. Within one study, a miss overrules any pass.
+        """
+        for source in self._sources:
+            results = [
+                result
+                for arm in source.judgement.arms
+                if arm.runs and _may_have_run(arm.example, mix)
+                for result in _results_of_arm(mix, self._demands, arm, self._of_arm(arm, source))
+            ]
+            if results:
+                return max(results, key=lambda result: len(result.misses))
+        return None
+
+    def _of_arm(self, arm: Arm, source: MeasurementSource) -> list["_Tenant"]:
+        if (key := arm.example.run_id) not in self._tenants:
+            self._tenants[key] = _tenants_of(self._catalogue, arm, source)
+        return self._tenants[key]
 
 
 def _may_have_run(run: RunFacts, mix: Mix) -> bool:
@@ -168,14 +181,16 @@ def _results_of_arm(
     ]
     for factor in arm.loads:
         ratios = [t.load_at(factor) / load for t, load in zip(tenants, planned, strict=True)]
+        # Without a cap on compute, other shares change only the memory, and would miss as well.
+        refutes = max(ratios) <= 1 + _SAME and (has_same_shares or not mix.card.caps_compute)
+        verifies = min(ratios) >= 1 - _SAME and has_same_shares and is_long_enough
+        if not (refutes or verifies):
+            continue
         misses = {
             place: result.why_missed(factor)
             for place, result in enumerate(results)
             if result.met(factor) is False
         }
-        # Without a cap on compute, other shares change only the memory, and would miss as well.
-        refutes = max(ratios) <= 1 + _SAME and (has_same_shares or not mix.card.caps_compute)
-        verifies = min(ratios) >= 1 - _SAME and has_same_shares and is_long_enough
         if misses and refutes:
             yield MixResult([str(run.run_id) for run in arm.runs], misses, [], [])
         elif not misses and verifies and (found := _pass_at(factor, arm, results, owners)):
@@ -183,7 +198,7 @@ def _results_of_arm(
 
 
 def _tenants_of(catalogue: Catalogue, arm: Arm, source: MeasurementSource) -> list[_Tenant]:
-    """Return the tenants of an arm's runs, or none if their models have changed since."""
+    """Return the tenants of an arm's runs, or none if their servers would now differ."""
     if (plan := current_plan(catalogue, arm.example)) is None:
         return []
     judgement = source.judgement

@@ -1,40 +1,32 @@
 """Packs unlike services under each sharing mode and across all, and says what is left to run."""
 
 import math
+import time
 from collections.abc import Collection, Iterator, Sequence
-from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from cotenant.common.errors import InputError
 from cotenant.common.text import listed
 from cotenant.config.catalogue import Catalogue
-from cotenant.config.identity import FLEET_DAG_ID
+from cotenant.config.fields import MIN_RATE
 from cotenant.planning.sizing.choices import cheapest, mark_choices
-from cotenant.planning.sizing.configurations import MeasurementSource, run_words
+from cotenant.planning.sizing.configurations import MeasurementSource
 from cotenant.planning.sizing.demand import Demand
-from cotenant.planning.sizing.layout import (
-    CardType,
-    Instance,
-    Label,
-    Mix,
-    NeededRun,
-    Replica,
-)
-from cotenant.planning.sizing.mixes import judge_mix, run_params
+from cotenant.planning.sizing.layout import CardType, Instance, Label, Mix, NeededRun, Replica
+from cotenant.planning.sizing.mixes import MixJudge, run_params
+from cotenant.planning.sizing.packed_gaps import gap_runs
 from cotenant.planning.sizing.packed_rows import PackedWay, fleet_of, some_names
-from cotenant.planning.sizing.packing.packer import pack
+from cotenant.planning.sizing.packing.packer import TIME_LIMIT_S, pack
 from cotenant.planning.sizing.prices import Prices
 from cotenant.planning.sizing.profiles.candidates import find_replicas
-from cotenant.planning.sizing.rows import (
-    FitVerdict,
-    Fleet,
-)
+from cotenant.planning.sizing.rows import FitVerdict, Fleet
 from cotenant.planning.sweep import Outcome
 from cotenant.study.verdict.wording import Reason, ReasonCode
 
 # After a miss, a replica is relied on for this part of the load at which it missed.
 _KEPT_AFTER_MISS = 0.75
-# More demands than this are too many to spell out in a suggested command.
-_MOST_SPELLED_OUT = 5
+# The solver's time for all the ways of one table together.
+_TABLE_TIME_LIMIT_S = 40.0
 
 
 class PackReason(ReasonCode):
@@ -47,6 +39,8 @@ class PackReason(ReasonCode):
         "it is predicted from each service alone, but under {modes} neighbours take each other's "
         "compute, which only a run of the mix can show"
     )
+    WEAK_PROFILE = "for {service}, {why}"
+    NOT_IN_TABLE = "for {service}, the table has no row of this card that is within the SLO"
     UNKNOWN = "{service}: {why}"
     IMPOSSIBLE = "{service} cannot be served: {why}"
     MIX_MISSED = "{service} missed its SLO at a share of {share:.3g} under {card} ({why})"
@@ -115,22 +109,39 @@ def fleets_from_table(
     spares: int,
 ) -> list[Fleet]:
     """Pack the demands from a table of profiles, on each type of card and across all of them."""
+    choices = list(_card_choices(_priced(cards, prices)))
+    ways, deadline = [], time.monotonic() + _TABLE_TIME_LIMIT_S
+    for done, chosen in enumerate(choices):
+        limit_s = min(TIME_LIMIT_S, (deadline - time.monotonic()) / (len(choices) - done))
+        ways.append(
+            _packed(demands, chosen, replicas, spares, splits_evenly=False, time_limit_s=limit_s)
+        )
+    if not any(way.packing for way in ways):
+        devices = listed(dict.fromkeys(card.device for card in cards))
+        raise InputError(
+            f"no one kind of card serves all the services. To combine {devices}, give each a "
+            "price, as --price-per-hour NAME=PRICE"
+        )
+    return [fleet_of(way, demands, *_table_verdict(way, demands)) for way in _distinct_ways(ways)]
 
-    def way_on(chosen: Sequence[CardType]) -> PackedWay:
-        return _packed(demands, chosen, replicas, spares, splits_evenly=False)
 
-    ways = _distinct_ways([way_on(each) for each in _card_choices(_priced(cards, prices))])
-    return [
-        fleet_of(way, demands, "fits", PackReason.FROM_TABLE.of())
-        if way.packing
-        else fleet_of(way, demands, "misses_slo", _not_in_table(way, demands))
-        for way in ways
-    ]
+def _table_verdict(way: PackedWay, demands: Sequence[Demand]) -> tuple[FitVerdict, Reason]:
+    if not way.packing:
+        services = some_names([demands[index].label for index in way.unserved])
+        return "not_measured", PackReason.NOT_IN_TABLE.of(service=services)
+    risk = _risk(way, demands)
+    return ("risky", risk) if risk else ("fits", PackReason.FROM_TABLE.of())
 
 
-def _not_in_table(way: PackedWay, demands: Sequence[Demand]) -> Reason:
-    services = some_names([demands[index].label for index in way.unserved])
-    return PackReason.IMPOSSIBLE.of(service=services, why="no row of this card is within the SLO")
+def _risk(way: PackedWay, demands: Sequence[Demand]) -> Reason | None:
+    """Say why a packing cannot be relied on until its mixes have run, or return None."""
+    if contended := [m for m in way.unverified if len(m.instances) > 1 and not m.card.caps_compute]:
+        modes = listed(dict.fromkeys(mix.card.name for mix in contended))
+        return PackReason.NEIGHBOURS_UNKNOWN.of(modes=modes)
+    replicas = (each.replica for mix in way.unverified for each in mix.instances)
+    if weak := next((each for each in replicas if each.risk), None):
+        return PackReason.WEAK_PROFILE.of(service=demands[weak.service].label, why=weak.risk)
+    return None
 
 
 class StoredRunsPacker:
@@ -146,8 +157,8 @@ class StoredRunsPacker:
         spares: int,
         given_up: Collection[NeededRun] = (),
     ) -> None:
-        self._demands, self._spares = demands, spares
-        self._judge = partial(judge_mix, catalogue, demands=demands, sources=sources)
+        self._catalogue, self._demands, self._spares = catalogue, demands, spares
+        self._judge = MixJudge(catalogue, demands, sources).result
         self._cards = _priced(cards, prices)
         self.candidates = find_replicas(catalogue, demands, self._cards, sources, given_up)
         self.misses: list[str] = []
@@ -157,13 +168,23 @@ class StoredRunsPacker:
 
         `command` is the program name in suggested command lines.
         """
-        ways = _distinct_ways([self._way_on(each) for each in _card_choices(self._cards)])
+        ways = [self._way_on(each) for each in _card_choices(self._cards)]
+        # A plan that was verified without unshared cards must be found again.
+        without_unshared = [
+            self._way_on(way.cards[:1])
+            for way in ways
+            if way.unverified and way.cards[-1].shares == "whole" and way.cards[1:]
+            if way.cards[-1] in way.cards_in_use
+        ]
+        ways = _distinct_ways(ways + [way for way in without_unshared if way.is_verified])
         fleets = [fleet_of(way, self._demands, *self._verdict(way)) for way in ways]
-        verified = [way.packing.cost for way in ways if way.packing and not way.unverified]
+        verified = [fleet for fleet in fleets if fleet.figures["label"] == "verified"]
         for way, fleet in zip(ways, fleets, strict=True):
-            may_be_best = way.unverified and _rank(way)[0] < min(verified, default=math.inf)
+            may_be_best = way.unverified and fleet in cheapest([*verified, fleet])
             if may_be_best or fleet.figures["verdict"] == "not_measured":
-                fleet.figures["gap_runs"] = [f"{command} {fleet_run(self._demands, way.cards)}"]
+                lacking = self.candidates.needed_runs
+                runs = gap_runs(self._catalogue, self._demands, way, lacking, self._spares)
+                fleet.figures["gap_runs"] = [f"{command} {each}" for each in runs]
         return fleets
 
     def _way_on(self, cards: Sequence[CardType]) -> PackedWay:
@@ -197,12 +218,10 @@ class StoredRunsPacker:
     def _verdict(self, way: PackedWay) -> tuple[FitVerdict, Reason]:
         if not way.packing:
             return self._why_unserved(way)
-        if not way.unverified:
+        if way.is_verified:
             return "fits", PackReason.VERIFIED.of()
-        contended = [m for m in way.unverified if len(m.instances) > 1 and not m.card.caps_compute]
-        if contended:
-            modes = listed(dict.fromkeys(mix.card.name for mix in contended))
-            return "risky", PackReason.NEIGHBOURS_UNKNOWN.of(modes=modes)
+        if risk := _risk(way, self._demands):
+            return "risky", risk
         return "fits", PackReason.PREDICTED.of(count=len(way.unverified))
 
     def _why_unserved(self, way: PackedWay) -> tuple[FitVerdict, Reason]:
@@ -222,20 +241,6 @@ class StoredRunsPacker:
         alike = [i for i in way.unserved if any(unknowns.get((i, n)) == why for n in names)]
         services = some_names([self._demands[index].label for index in alike])
         return "not_measured", PackReason.UNKNOWN.of(service=services, why=why)
-
-
-def fleet_run(demands: Sequence[Demand], cards: Sequence[CardType] = ()) -> str:
-    """Return the arguments of the `cotenant` command that would profile, pack and verify."""
-    services: object = "YOUR_FILE_OF_SERVICES"
-    if len(demands) <= _MOST_SPELLED_OUT:
-        services = [each.model_dump(mode="json", exclude_defaults=True) for each in demands]
-    sites = list(dict.fromkeys(card.params.get("site") for card in cards))
-    params = {
-        "site": sites[0] if len(sites) == 1 else sites or None,
-        "modes": list(dict.fromkeys(card.mode for card in cards)) or None,
-        "services": services,
-    }
-    return run_words(params, FLEET_DAG_ID)
 
 
 def _priced(cards: Sequence[CardType], prices: Prices) -> list[CardType]:
@@ -267,13 +272,13 @@ def _packed(
     cards: Sequence[CardType],
     replicas: Sequence[Replica],
     spares: int,
-    splits_evenly: bool,
+    **options: Any,
 ) -> PackedWay:
     names = {card.name for card in cards}
     usable = [each for each in replicas if each.card in names]
     if unserved := sorted(set(range(len(demands))) - {each.service for each in usable}):
         return PackedWay(cards, unserved=unserved)
-    packing = pack(demands, cards, usable, splits_evenly=splits_evenly, spares=spares)
+    packing = pack(demands, cards, usable, spares=spares, **options)
     return PackedWay(cards, packing, [(mix, None) for mix in packing.mixes if mix.instances])
 
 
@@ -293,7 +298,8 @@ def _after_miss(replicas: Sequence[Replica], missed: Instance, demand: Demand) -
         if most:
             lowered.append(each.model_copy(update={"safe_load": min(each.safe_load, most)}))
     larger = [each for each in lowered if each.share > missed.share]
-    return others + (larger or lowered)
+    # No run takes a lower rate, so the same run would refute every packing with less load.
+    return others + (larger or (lowered if missed.load > MIN_RATE else []))
 
 
 def _distinct_ways(ways: Sequence[PackedWay]) -> list[PackedWay]:

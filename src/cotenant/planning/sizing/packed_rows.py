@@ -1,17 +1,13 @@
 """Turns one packing of unlike services into a row of `plan size`, with its costs and caveats."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
 from cotenant.common.text import listed
 from cotenant.planning.sizing.demand import Demand
-from cotenant.planning.sizing.layout import (
-    CardType,
-    Instance,
-    Mix,
-    Packing,
-)
+from cotenant.planning.sizing.layout import CardType, Instance, Mix, Packing
 from cotenant.planning.sizing.layout_rows import layout_figures
 from cotenant.planning.sizing.mixes import MixResult
 from cotenant.planning.sizing.rows import (
@@ -45,6 +41,10 @@ class PackedWay:
     @property
     def unverified(self) -> list[Mix]:
         return [mix for mix, result in self.results if result is None]
+
+    @property
+    def is_verified(self) -> bool:
+        return self.packing is not None and not self.unverified
 
     @property
     def cards_in_use(self) -> list[CardType]:
@@ -84,7 +84,8 @@ def fleet_of(
         "confidence_pct": None,
         "margin_pct": None,
         "error_pct": max(filter(None, (each.error_pct for each in replicas)), default=None),
-        "optimality_gap_pct": round(way.packing.gap_pct, 2) if way.packing else None,
+        # It is rounded up, since 0 says that no packing costs less.
+        "optimality_gap_pct": math.ceil(100 * way.packing.gap_pct) / 100 if way.packing else None,
         "best_of_mode": False,
         "recommended": False,
         **layout_figures(_labelled_mixes(way), demands),
@@ -95,6 +96,9 @@ def fleet_of(
             latencies = result.latencies_ms[place] if result else {}
             placed[each.replica.service].append(_Placed(each, mix.cards, latencies))
     groups = [_group(demands[i], own, settings["arm"], verdict) for i, own in placed.items()]
+    if settings["basis"] == "imported":
+        for group in groups:
+            group["slo_percentile"] = None
     return Fleet(settings, figures, groups)
 
 

@@ -19,9 +19,12 @@ class Prices:
                 raise InputError(f"--price-per-hour: {name or 'a plain price'} is given twice")
             self._named[name] = _amount(amount)
 
-    def check(self, devices: Collection[str]) -> None:
-        """Raise InputError if a price matches several device types, or a name matches none."""
-        listed = "; ".join(sorted(devices))
+    def check(self, devices: Collection[str], others: Collection[str] = ()) -> None:
+        """Raise InputError if a price matches several device types, or a name matches none.
+
+        `others` are devices that may have a price, but that no plan will use.
+        """
+        listed = "; ".join(sorted({*devices, *others}))
         for name in self._named:
             priced = [device for device in devices if self._name_for(device) == name]
             if len(priced) > 1:
@@ -29,7 +32,7 @@ class Prices:
                     f"--price-per-hour: give each device its own, as NAME=PRICE, or choose a "
                     f"--study or --site. The devices are: {listed}"
                 )
-            if name and not priced:
+            if name and not priced and name not in map(self._name_for, others):
                 raise InputError(f"--price-per-hour: no device is {name!r:.80}. They are: {listed}")
 
     def of(self, device: str, stored: float | None) -> float | None:

@@ -134,7 +134,8 @@ class GroupRow(Predictions):
     slo_ttft_ms: float
     slo_itl_ms: float
     slo_latency_ms: float
-    slo_percentile: float
+    # None from a table of profiles, whose latencies are of no stated percentile.
+    slo_percentile: float | None
     models: int
     total_load: float
     arm: str

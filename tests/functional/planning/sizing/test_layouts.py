@@ -1,11 +1,15 @@
 """The layouts that `plan size` prints and deploys, from tables that need no warehouse."""
 
 import json
+import re
 from collections import Counter
 from pathlib import Path
 
 import pytest
 import yaml
+
+from cotenant.common.tables.table import InputFile
+from cotenant.planning.sizing.demand import read_demands
 
 NVIDIA = ("--table", "nvidia-rtx-pro-6000", "--rate", 0.1, "--slo-ttft-ms", 20_000)
 PROFILES = """model,card,mig_slices,batch,processes,requests_per_s,latency_ms
@@ -113,3 +117,40 @@ def test_an_impossible_demand_names_the_service_and_its_limit(cotenant, tables):
     tables[3].write_text(DEMAND.replace("50,100", "50,39"))
     code, _, err = cotenant("plan", "size", *tables)
     assert (code, "b" in err.split(":")[1], "39" in err, "40" in err) == (2, True, True, True)
+
+
+CARDS = """model,card,share,mode,requests_per_s,latency_ms
+small,l4,,,100,20
+large,h100-sxm,,,50,90
+large,a30,,,10,500
+"""
+
+
+def test_unlike_cards_are_combined_only_by_price(cotenant, size, tables):
+    tables[1].write_text(CARDS)
+    code, _, err = cotenant("plan", "size", *tables)
+    assert (code, "--price-per-hour" in err) == (2, True)
+    prices = [f"--price-per-hour={each}" for each in ("l4=1", "h100=4", "a30=2")]
+    rows = size(*tables, *prices, "--spares", 1).values()
+    assert [(row["verdict"], row["gpus"], row["cost_per_hour"]) for row in rows] == [
+        ("not_measured", None, None),
+        ("not_measured", None, None),
+        ("fits", 6, 12),
+    ]
+    printed = cotenant("plan", "size", *tables, *prices)[1]
+    assert re.findall(r"(\d) +exclusive on (\S+) ", printed) == [("3", "l4"), ("1", "h100-sxm")]
+
+
+@pytest.mark.parametrize(("mode", "verdict"), [("mps", "fits"), ("time_slicing", "risky")])
+def test_a_table_cannot_show_what_neighbours_without_a_cap_take(size, tmp_path, mode, verdict):
+    (table := tmp_path / "p.csv").write_text(f"{CARDS.splitlines()[0]}\nbert,l4,0.5,{mode},100,20")
+    row = size("--profiles", table, "--rate", 200, "--slo-latency-ms", 30)[mode]
+    assert (row["verdict"], row["recommended"]) == (verdict, verdict == "fits")
+    assert [each["model"] for each in row["layout"][0]] == ["bert", "bert"]
+    assert row["groups"][0]["slo_percentile"] is None
+
+
+def test_a_batch_job_takes_no_load_from_the_options():
+    file = InputFile("d.csv", b"model,kind,share\na,Batch,0.5\nb,,\n")
+    demands, _ = read_demands(file, {"rate": 2, "slo_ttft_ms": 500, "count": 3})
+    assert [(e.rate, e.slo_ttft_ms, e.count) for e in demands] == [(None, 0, 3), (2, 500, 3)]

@@ -68,7 +68,7 @@ def test_a_plan_survives_json_and_names_its_templates_by_content():
         run_plan.fingerprints["templates/modes/cpu_quota.yaml"]
         == hashlib.sha256(source).hexdigest()
     )
-    assert len(run_plan.fingerprints) == 5
+    assert len(run_plan.fingerprints) == 6
 
 
 @given(st.integers(1, 4096), st.integers(1, 32))

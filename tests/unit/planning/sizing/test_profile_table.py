@@ -40,6 +40,7 @@ def test_each_part_of_each_card_gives_its_best_row_within_the_slo():
         ("l4", "exclusive", "whole"),
         ("l4", "mps", "any"),
         ("l4", "mps_plugin", "equal_parts"),
+        ("a100-80gb", "mig", "mig_profiles"),
     ]
     assert [(each.share, each.batch, each.processes, each.safe_load) for each in replicas] == [
         (0.25, 1, 1, 50),

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from cotenant.benchmark.plan.build import plan_run
-from cotenant.config.catalogue import Catalogue
+from cotenant.config.catalogue import Catalogue, bundled_folder
 from cotenant.planning.sizing.demand import Demand
 from cotenant.planning.sizing.profiles.candidates import find_replicas
 from cotenant.planning.sizing.profiles.card_types import card_types_of_site
@@ -86,6 +86,8 @@ def test_without_a_cap_a_tenant_gets_its_share_of_the_time(stored):
         {"origin": "imported"},
         {"setup": {"model_revision": "older"}},
         {"setup": {"templates/workloads/smollm2-135m.yaml": "edited"}},
+        {"setup": {"templates/engines/llamacpp.yaml": "edited"}},
+        {"setup": {"templates/modes/cpu_exclusive.yaml": "edited"}},
         {"setup": {"usable_cores": 2}},
         {"service": {"input_tokens": 64}},
         {"service": {"inputs": 2}},
@@ -112,6 +114,32 @@ def test_equal_tenants_are_a_profile_only_under_a_cap():
         ("cpu_quota site=example", 0.5)
     ]
     assert list(found.unknowns) == [(0, "cpu_shared site=example")]
+
+
+def test_another_image_on_the_site_outdates_a_profile_and_another_edit_does_not(own_templates):
+    site = (bundled_folder() / "sites/example.yaml").read_text()
+    own_templates("sites/lab.yaml", site)
+    source = source_of([profile(1, params={"site": "lab"})])
+    for edit, replicas in (
+        ("image_pull_limit_s: 9", 1),
+        ("runtimes: {llamacpp: {image: a/b:2}}", 0),
+    ):
+        own_templates("sites/lab.yaml", site + edit)
+        assert len(find(["cpu_exclusive"], source, site="lab").replicas) == replicas
+
+
+def test_no_prediction_overrules_a_miss_that_was_measured_at_the_share(stored):
+    rates = {"params": {"load_factors": [1, 2], "concurrency": [4]}, "service": {"rate": 1}}
+    missed = source_of([profile(0.5, slowdown=40, **rates)], has_records=False)
+    shares = [each.share for each in find(["cpu_quota"], missed, stored).replicas]
+    assert 0.5 in [each.share for each in find(["cpu_quota"], stored).replicas]
+    assert (0.3 in shares, [share for share in shares if 0.3 < share <= 0.5]) == (True, [])
+
+
+def test_a_replica_gets_no_more_requests_in_flight_than_its_memory_was_planned_for(stored):
+    closed = WORK | {"concurrency": 8, "slo_latency_ms": 5000, "slo_percentile": 90}
+    [replica] = find(["cpu_exclusive"], stored, demands=[closed], slots=2).replicas
+    assert replica.safe_load == 2
 
 
 def test_the_newest_profile_counts_and_gives_the_lengths_that_are_not_stated(stored):

@@ -84,8 +84,10 @@ class PackingProgram:
         arcs are searched, which is much quicker.
         """
         # An unused slot could make a lone tenant look accompanied.
-        exact = {slot: (0.0, 0.0) for space in self._spaces.values() for slot in space.slots}
-        ranges = {**exact, "cost": (0, cost / self._unit + 1e-7)}
+        ranges: dict[Hashable, tuple[float, float]] = {
+            slot: (0, 0) for space in self._spaces.values() for slot in space.slots
+        }
+        ranges["cost"] = (0, cost / self._unit + 1e-7)
         used = {
             arc for each, _ in known.patterns for arc in self._spaces[each[0].card].path_of(each)
         }
@@ -179,7 +181,7 @@ class PackingProgram:
         self,
         objective: Sequence[float],
         highest: Sequence[float],
-        ranges: Mapping[Any, tuple[float, float]],
+        ranges: Mapping[Hashable, tuple[float, float]],
         deadline: float,
         **options: float,
     ) -> Any:
@@ -206,7 +208,8 @@ class PackingProgram:
         """Return the solution that the variables' values stand for, if there are any."""
         if values is None:
             return None
-        counts, groups, patterns = [round(value) for value in values.tolist()], [], []
+        counts = [round(value) for value in values.tolist()]
+        groups, patterns = list[Group](), list[Pattern]()
         for service, columns in enumerate(self._cover_columns):
             chosen = {at: counts[column] for at, column in enumerate(columns) if counts[column]}
             choices = self._services[service]

@@ -79,6 +79,10 @@ class _Answer(NamedTuple):
         return 0 if isinstance(self.capacity, Reason) else self.capacity.safe_load
 
     @property
+    def misses(self) -> bool:
+        return isinstance(self.capacity, Reason) and self.capacity.code in SLO_MISSES
+
+    @property
     def is_known(self) -> bool:
         """Whether it gives the replica's capacity, or shows that the share misses the SLO.
 
@@ -86,7 +90,7 @@ class _Answer(NamedTuple):
         """
         spans_loads = self.profile.is_closed or self.profile.plan.is_search
         if isinstance(self.capacity, Reason):
-            return spans_loads and self.capacity.code in SLO_MISSES
+            return spans_loads and self.misses
         return spans_loads or self.capacity.has_limit
 
 
@@ -257,7 +261,7 @@ class _ServiceOnCard:
             return _Finding(replicas, needed)
         largest, answer = next(iter(answers.items()))
         if answer is None:
-            why = "it has not been profiled" if needed else "its profile runs did not succeed"
+            why = "it has no current profile" if needed else "its profile runs did not succeed"
             return _Finding([], needed, unknown=why)
         if answer.is_known and not needed:
             return _Finding(refusal=self._why_too_slow(largest, answer))
@@ -351,9 +355,14 @@ class _ServiceOnCard:
         return {each: self._answer(each) for each in reversed(self._holding)}
 
     def _answer(self, granted: GrantedShare) -> _Answer | None:
-        """Return the first answer that is known, or else the first with a safe load, or any."""
-        others = []
+        """Return the first answer that is known, or else the first with a safe load, or any.
+
+        A prediction from another share never overrules a miss that was measured at this one.
+        """
+        others: list[_Answer] = []
         for answer in self._answers_nearest_first(granted):
+            if not answer.is_measured and any(e.is_measured and e.misses for e in others):
+                break
             if answer.is_known:
                 return answer
             others.append(answer)
@@ -402,16 +411,19 @@ class _ServiceOnCard:
         No prediction may exceed what was measured at the next larger share.
         """
         replicas, ceiling = [], math.inf
+        # A closed loop sizes its own server, and a share's memory holds only the card's slots.
+        most = math.inf if self._demand.rate else self._slots
         for granted, answer in answers.items():
-            if answer and answer.is_known and answer.is_measured:
+            if answer and answer.is_measured and (answer.is_known or answer.misses):
                 ceiling = answer.safe_load
             if answer and ceiling and not isinstance(capacity := answer.capacity, Reason):
                 errors = (capacity.error_pct or 0) + answer.share_error_pct
                 replica = self._replica(
                     granted,
-                    safe_load=min(capacity.safe_load, ceiling),
+                    safe_load=min(capacity.safe_load, ceiling, most),
                     likely_load=capacity.likely_load,
                     error_pct=round(errors, 1) or capacity.error_pct,
+                    risk=str(capacity.risk) if capacity.risk else None,
                     is_measured=answer.is_measured,
                     run_ids=capacity.run_ids,
                 )

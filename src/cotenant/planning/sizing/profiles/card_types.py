@@ -14,7 +14,7 @@ from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.benchmark.plan.services import MAX_TENANTS
 from cotenant.benchmark.plan.settings import default_options, default_suite, split_options
 from cotenant.benchmark.plan.shares import scaled_concurrency
-from cotenant.common.errors import InputError
+from cotenant.common.errors import CotenantError, InputError
 from cotenant.config.catalogue import Catalogue, usual_sites
 from cotenant.config.params import Isolation, RunParams
 from cotenant.config.services import REQUEST_SETTINGS, Slo
@@ -37,6 +37,11 @@ _SUITE_KEYS_OF_SERVERS = {
     *("kv_cache", "prefix_caching", "context_tokens", "max_sequences", "engine_tuning"),
     "force_output_length",
 }
+# The fingerprints of a run that bear on its servers' speed or on their requests.
+_DECIDING_FILES = (
+    *("models/", "runtimes/"),
+    *(f"templates/{name}/" for name in ("workloads", "engines", "modes", "datasets")),
+)
 _WORK_KEYS = (
     "model",
     "kind",
@@ -114,6 +119,12 @@ def slots_of(card: CardType) -> int:
     return int(card.params["concurrency"][0])
 
 
+def has_usual_options(catalogue: Catalogue, card: CardType) -> bool:
+    """Tell whether a card type's site, mode and slots say all about it."""
+    mode, site = catalogue.get(Mode, card.mode), catalogue.get(Site, card.params["site"])
+    return card.params == _params(catalogue, mode, site, {}, slots_of(card))
+
+
 def slots_in(run: RunFacts) -> int | None:
     """Return the slots of a stored run's servers, or None if each has a number of its own."""
     settings = run.settings
@@ -166,23 +177,31 @@ def same_work(service: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
 def current_plan(catalogue: Catalogue, run: RunFacts) -> RunPlan | None:
     """Plan a stored run again, or return None if it does not show what a plan would deploy today.
 
-    That is so if a model's revision, a workload's file or the site's cores have changed since, or
-    if its suite sized the servers in a way of its own.
+    That is so if it is outdated, or if its suite sized the servers in a way of its own.
+    """
+    plan = unchanged_plan(catalogue, run)
+    return plan if plan and _has_usual_suite(catalogue, run) else None
+
+
+def unchanged_plan(catalogue: Catalogue, run: RunFacts) -> RunPlan | None:
+    """Plan a stored run again, or return None if its servers would now differ.
+
+    They would if a model's revision, a dataset, the template of a workload, engine or mode, or the
+    site's image or cores have changed since.
     """
     try:
         plan = plan_run(catalogue, run.mode, {**run.settings, "faults": []})
-    except InputError:
+    except CotenantError:
         return None
     revisions = {each.workload.name: each.workload.revision or "" for each in plan.by_workload}
     today: dict[str, object] = {
         path: digest
         for path, digest in plan.fingerprints.items()
-        if path.startswith(("models/", "templates/workloads/"))
+        if path.startswith(_DECIDING_FILES) and path in run.setup
     }
     today["usable_cores"] = plan.usable_cores
     today["model_revision"] = ",".join(revisions.values()) if any(revisions.values()) else None
-    is_same = all(run.setup.get(key) == value for key, value in today.items())
-    return plan if is_same and _has_usual_suite(catalogue, run) else None
+    return plan if all(run.setup.get(key) == value for key, value in today.items()) else None
 
 
 def _has_usual_suite(catalogue: Catalogue, run: RunFacts) -> bool:

@@ -73,6 +73,9 @@ def read_profiles(
     table = Table(file, _COLUMNS, _REQUIRED, MAX_ROWS)
     measured = _read_rows(table, catalogue)
     rows_of = cache(lambda model: [*measured[model], *_predicted(measured[model])])
+    types = dict.fromkeys(row.place[:2] for rows in measured.values() for row in rows)
+    has_one_card = len({card for card, _ in types}) == 1
+    names = {(card, mode): mode if has_one_card else f"{mode} on {card}" for card, mode in types}
     replicas = []
     for service, demand in enumerate(demands):
         _refuse_unanswerable(demand, file.name)
@@ -80,11 +83,10 @@ def read_profiles(
             model = _model_of(demand, list(measured))
         except InputError as error:
             raise InputError(f"{demand.label}: in {file.name}, {error}") from None
-        replicas += [_replica(service, row) for row in _best_rows(demand, rows_of(model))]
-    places = dict.fromkeys(row.place[:2] for rows in measured.values() for row in rows)
-    used = {each.card for each in replicas}
-    cards = [_card_type(card, catalogue.get(Mode, mode)) for card, mode in places]
-    cards = [card for card in cards if card.name in used]
+        rows = _best_rows(demand, rows_of(model))
+        model = demand.model or model
+        replicas += [_replica(service, model, names[row.place[:2]], row) for row in rows]
+    cards = [_card_type(names[card, mode], card, catalogue.get(Mode, mode)) for card, mode in types]
     return cards, replicas, _caveats(table, demands, cards, replicas)
 
 
@@ -165,15 +167,11 @@ def _mig_profile(device: Device, name: str, slices: int | None) -> MigProfile:
     return min(alike, key=lambda each: each.memory_mib)
 
 
-def _type_name(card: str, mode: str) -> str:
-    return f"{mode} on {card}"
-
-
-def _card_type(card: str, mode: Mode) -> CardType:
+def _card_type(name: str, card: str, mode: Mode) -> CardType:
     device = _device(card)
     by_option = [each.default for each in mode.options.values() if each.caps_compute]
     return CardType(
-        name=_type_name(card, mode.name),
+        name=name,
         mode=mode.name,
         device=card,
         device_kind="gpu",
@@ -279,18 +277,18 @@ def _has_share(place: _Place, share: float) -> bool:
     return math.isclose(place.share, share, abs_tol=0.004)
 
 
-def _replica(service: int, row: _Row) -> Replica:
-    card, mode, share, profile = row.place
+def _replica(service: int, model: str, card_type: str, row: _Row) -> Replica:
     return Replica(
         service=service,
-        card=_type_name(card, mode),
-        share=share,
-        mig_profile=profile,
+        card=card_type,
+        share=row.place.share,
+        mig_profile=row.place.mig_profile,
         safe_load=row.rate,
         error_pct=row.error_pct,
         is_measured=row.error_pct is None,
         batch=row.batch,
         processes=row.processes,
+        settings={"model": model},
     )
 
 
@@ -303,7 +301,9 @@ def _caveats(
         "unlike replicas of one service need a load balancer that weights each by its load, since "
         "a Kubernetes Service spreads requests evenly",
     ]
-    if shared := sorted({each.mode for each in cards if each.shares in ("any", "equal_parts")}):
+    in_use = {each.card for each in replicas}
+    sharing = (each for each in cards if each.shares in ("any", "equal_parts"))
+    if shared := sorted({each.mode for each in sharing if each.name in in_use}):
         caveats.append(
             f"under {', '.join(shared)}, neighbours can slow each other more than the table shows"
         )

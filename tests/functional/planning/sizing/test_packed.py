@@ -1,13 +1,18 @@
 """From profiles to a packed fleet, and from runs of its mixes to a verified one."""
 
+import shlex
+
 import pytest
 
 from cotenant.benchmark.plan.build import plan_run
+from cotenant.cli.options import read_params
 from cotenant.config.catalogue import Catalogue
+from cotenant.planning.fleet_run.request import FleetRequest
 from cotenant.planning.sizing.demand import Demand
 from cotenant.planning.sizing.fleet import size_fleet
 from cotenant.planning.sizing.packed import plan_fleet
 from cotenant.planning.sizing.prices import Prices
+from cotenant.planning.sizing.profiles import card_types
 from cotenant.planning.sizing.profiles.card_types import card_types_of_site
 from tests.support.made_up_profiles import measured, source_of
 
@@ -86,8 +91,9 @@ def test_plan_size_finds_the_plan_that_was_verified(profiles, predicted):
         ({"concurrency": [8]}, {}),
         ({}, {"status": "failed"}),
         ({}, {"setup": {"model_revision": "another"}}),
+        ({}, {"setup": {"runtimes/llamacpp": "another"}}),
     ],
-    ids=["lighter", "shorter", "other slots", "failed", "other revision"],
+    ids=["lighter", "shorter", "other slots", "failed", "other revision", "other image"],
 )
 def test_a_run_that_differs_from_the_plan_does_not_verify_it(profiles, predicted, params, changes):
     again = plan(ran(predicted.needed_runs, params, **changes), profiles)
@@ -147,3 +153,80 @@ def test_a_spare_is_an_empty_card_that_needs_no_run(profiles, predicted):
 def test_a_service_that_needs_isolation_has_a_card_to_itself_without_fault_trials(profiles):
     found = plan(profiles, demands=[SEARCH | {"isolation": "crashes"}, TAGS])
     assert sorted(map(list, shares(found))) == [["search"], ["tags"]]
+
+
+def sized(*sources, demands):
+    asked = [Demand.parse(each, "demand") for each in demands]
+    outcomes = size_fleet(asked, sources, Prices(), catalogue=Catalogue())
+    return [each.settings | each.figures for each in outcomes]
+
+
+def test_plan_size_finds_a_verified_plan_whose_lone_tenants_could_be_unshared(profiles):
+    demands = [SEARCH | {"isolation": "crashes"}, TAGS]
+    mixes = ran(plan(profiles, demands=demands).needed_runs)
+    [best] = [row for row in sized(mixes, profiles, demands=demands) if row["recommended"]]
+    assert (best["mode"], best["label"], best["gpus"]) == ("cpu_quota", "verified", 2)
+
+
+def test_a_profile_with_too_few_requests_for_the_percentile_is_risky_until_the_mix_has_run(
+    profiles,
+):
+    demands = [SEARCH | {"slo_percentile": 99.99, "rate": 10}]
+    unverified = plan(profiles, demands=demands, modes=["cpu_exclusive"])
+    assert (figures(unverified)["verdict"], unverified.stage) == ("risky", "verify")
+    verified = plan(ran(unverified.needed_runs), profiles, demands=demands, modes=["cpu_exclusive"])
+    assert figures(verified)["verdict"] == "fits"
+
+
+def test_a_miss_at_the_lowest_rate_of_a_run_ends_the_search(profiles):
+    options = {"demands": [SEARCH | {"rate": 0.001}], "modes": ["cpu_exclusive"]}
+    missed = ran(plan(profiles, **options).needed_runs, slowdown=100)
+    assert figures(plan(missed, profiles, **options))["verdict"] == "misses_slo"
+
+
+def suggested(found):
+    words = shlex.split(figures(found)["gap_runs"][0])
+    return words[2], read_params(None, words[4::2])
+
+
+def test_the_suggested_command_has_the_card_types_settings(profiles):
+    dag, params = suggested(
+        plan(profiles, modes=[{"mode": "cpu_quota", "concurrency": 2}], spares=1)
+    )
+    asked = FleetRequest.parse(Catalogue(), params).params
+    assert (dag, asked.modes, asked.concurrency, asked.spares) == (
+        "size_fleet",
+        ["cpu_quota"],
+        2,
+        1,
+    )
+
+    catalogue, mode = Catalogue(), {"mode": "hami", "core_limit": True, "execution": "eager"}
+    cards, _ = card_types_of_site(catalogue, "example-gpu", [mode], [])
+    demand = Demand.parse(SEARCH | {"share": 0.5}, "demand")
+    found = plan_fleet(catalogue, [demand], cards, [], Prices())
+    dag, params = suggested(found)
+    assert (dag, params["core_limit"], params["execution"]) == ("bench_hami", True, "eager")
+    assert params == found.needed_runs[0].params
+
+
+CHAT = {"model": "smollm2-135m", "concurrency": 2, "slo_ttft_ms": 5000, "slo_percentile": 90}
+EQUAL = {"site": "example", "model": "smollm2-135m", "concurrency": [2, 4, 8], "trials": 1}
+
+
+def test_equal_tenants_are_verified_only_while_their_servers_would_be_the_same():
+    labels = [
+        sized(source_of([measured("cpu_quota", EQUAL, setup=setup)]), demands=[CHAT])[0]["label"]
+        for setup in ({}, {"templates/engines/llamacpp.yaml": "older"})
+    ]
+    assert labels == ["verified", "predicted"]
+
+
+def test_a_packed_way_has_a_name_of_its_own_and_thousands_of_rows_are_only_counted(monkeypatch):
+    monkeypatch.setattr(card_types, "usual_sites", lambda *_: ["example"])
+    source = source_of([measured("cpu_quota", EQUAL)])
+    pair = [CHAT, CHAT | {"slo_ttft_ms": 6000}]
+    found = {row["arm"]: row["gpus"] for row in sized(source, demands=pair)}
+    assert found == {"cpu_quota": 2, "cpu_quota packed": 1}
+    [row] = sized(source, demands=pair * 1002)
+    assert (row["gpus"], row["layout"]) == (1002, None)
