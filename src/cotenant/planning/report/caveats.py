@@ -17,7 +17,10 @@ def simulation_caveats(
         text += " An input is a made-up example."
     if subject["kind"] == "size":
         if any(case.get("label") == "verified" for case in cases):
-            text += " The mixes of a plan that is labelled verified have also been run."
+            text = (
+                "These counts of devices are computed from measured runs. Where a way is labelled "
+                "verified, each of its mixes has also run at the planned load."
+            )
         what, progress = "This plan", "It may change as its runs end."
         remedy = "To go on from the runs that are stored, clear its DAG run."
     else:

@@ -178,14 +178,9 @@ def _is_packed(row: FleetRow) -> bool:
 
 def _packing_safety(row: FleetRow) -> list[str]:
     """Say whether a packed fleet has been verified, and how near its cost is to the optimum."""
-    if row["label"] == "verified":
-        sentences = ["The plan is verified: each of its mixes has run at the planned load."]
-    elif row["basis"] == "imported":
-        sentences = ["The plan is predicted from the table alone."]
-    else:
-        sentences = ["The plan is predicted until each of its mixes has run."]
+    sentences = [f"The plan is {row['label']}."]
     if error_pct := row["error_pct"]:
-        sentences.append(f"Its loads allow for an error of up to {error_pct:.0f}% in the models.")
+        sentences.append(f"Its loads allow for an error of up to {error_pct:.0f}% in its predictions.")
     if gap_pct := row["optimality_gap_pct"]:
         return [*sentences, f"It costs at most {gap_pct:.3g}% more than the best possible packing."]
     return [*sentences, "No packing of these replicas costs less."]

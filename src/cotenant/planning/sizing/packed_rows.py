@@ -118,7 +118,7 @@ def _amounts(way: PackedWay, demands: Sequence[Demand]) -> FleetAmounts:
     mixes = way.packing.mixes
     cost = None
     if all(mix.card.price_per_hour for mix in mixes):
-        cost = sum(mix.cards * (mix.card.price_per_hour or 0) for mix in mixes)
+        cost = round(math.fsum(mix.cards * (mix.card.price_per_hour or 0) for mix in mixes), 9)
     servers = [
         each
         for mix in mixes

@@ -88,9 +88,9 @@ def test_plan_size_finds_the_plan_that_was_verified(profiles, predicted):
     [
         ({"load_factors": [0.9]}, {}),
         ({"duration_s": 5}, {}),
-        ({"concurrency": [8]}, {}),
+        pytest.param({"concurrency": [8]}, {}, marks=pytest.mark.long),
         ({}, {"status": "failed"}),
-        ({}, {"setup": {"model_revision": "another"}}),
+        pytest.param({}, {"setup": {"model_revision": "another"}}, marks=pytest.mark.long),
         ({}, {"setup": {"runtimes/llamacpp": "another"}}),
     ],
     ids=["lighter", "shorter", "other slots", "failed", "other revision", "other image"],
@@ -100,6 +100,7 @@ def test_a_run_that_differs_from_the_plan_does_not_verify_it(profiles, predicted
     assert (again.label, again.needed_runs) == ("predicted", predicted.needed_runs)
 
 
+@pytest.mark.long
 def test_a_pass_at_a_higher_load_verifies_and_a_miss_there_refutes_nothing(profiles, predicted):
     needed = predicted.needed_runs
     assert plan(ran(needed, {"load_factors": [1.2]}), profiles).label == "verified"
@@ -117,6 +118,7 @@ def test_a_mix_that_missed_is_packed_again_with_more_for_the_service(profiles, p
     assert plan(ran(again.needed_runs), missed, profiles).label == "verified"
 
 
+@pytest.mark.long
 def test_a_stored_run_is_judged_by_the_slo_that_is_asked_for_now(profiles, predicted):
     [run] = predicted.needed_runs
     lax = [each | {"slo_latency_ms": 1e6} for each in run.params["services"]]
@@ -130,6 +132,7 @@ def test_neighbours_that_share_compute_are_risky_until_they_have_run(profiles):
     assert (figures(verified)["verdict"], figures(verified)["recommended"]) == ("fits", True)
 
 
+@pytest.mark.long
 def test_a_run_is_long_enough_for_the_percentile_of_the_quietest_service(profiles):
     quiet = TAGS | {"rate": 0.25, "slo_percentile": 99}
     [run] = plan(profiles, demands=[SEARCH, quiet], duration_s=10).needed_runs
@@ -178,6 +181,7 @@ def test_a_profile_with_too_few_requests_for_the_percentile_is_risky_until_the_m
     assert figures(verified)["verdict"] == "fits"
 
 
+@pytest.mark.long
 def test_a_miss_at_the_lowest_rate_of_a_run_ends_the_search(profiles):
     options = {"demands": [SEARCH | {"rate": 0.001}], "modes": ["cpu_exclusive"]}
     missed = ran(plan(profiles, **options).needed_runs, slowdown=100)
@@ -222,6 +226,7 @@ def test_equal_tenants_are_verified_only_while_their_servers_would_be_the_same()
     assert labels == ["verified", "predicted"]
 
 
+@pytest.mark.long
 def test_a_packed_way_has_a_name_of_its_own_and_thousands_of_rows_are_only_counted(monkeypatch):
     monkeypatch.setattr(card_types, "usual_sites", lambda *_: ["example"])
     source = source_of([measured("cpu_quota", EQUAL)])
