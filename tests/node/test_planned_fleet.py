@@ -1,6 +1,9 @@
 """The real API server and kubectl take the folders that deploy plans, and the node runs them."""
 
 import json
+import re
+import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -14,7 +17,7 @@ from cotenant.kube.client import Cluster
 from cotenant.planning.deploy.folder import write_folder
 from cotenant.planning.deploy.pods import NO_ATTEMPT
 from tests.node.harness import PYTHON
-from tests.support.applied_folder import applied, kubectl
+from tests.support.applied_folder import OURS, applied, kubectl, kubectl_command
 from tests.support.planned_mixes import MODES, demand, files_of, mix, objects_of, usual_plan
 
 OPTIONS = [
@@ -51,6 +54,32 @@ def test_the_api_server_accepts_the_folder_of_every_mode(harness, tmp_path, card
     options = ["--dry-run=server", "--server-side", "--warnings-as-errors", "-o", "name"]
     printed = kubectl(harness.node.kubeconfig, "apply", "-k", tmp_path, *options)
     assert len(printed.split()) == expected
+
+
+@pytest.mark.long
+def test_the_readmes_commands_spare_a_users_service_and_other_nodes_layouts(harness, tmp_path):
+    kubeconfig, node = harness.node.kubeconfig, harness.node.name
+    found = files_of(*usual_plan("mig"))
+    write_folder(tmp_path, found.files)
+    kustomization = tmp_path / "kustomization.yaml"
+    kustomization.write_text(kustomization.read_text().replace(": cotenant", ": default"))
+    blocks = re.findall(r"(?:^    .*\n)+", found.files["README.md"], re.MULTILINE)
+
+    def run(word):
+        [block] = (each for each in blocks if word in each)
+        script = f'kubectl() {{ {shlex.join(kubectl_command(kubeconfig))} "$@"; }}\n{block}'
+        ended = subprocess.run(["sh", "-c", script], cwd=tmp_path, capture_output=True, text=True)
+        return ended.stdout + ended.stderr
+
+    kubectl(kubeconfig, "create", "service", "clusterip", "chat", "--tcp=80")
+    kubectl(kubeconfig, "label", "node", node, "nvidia.com/mig.config=all-1g.5gb")
+    try:
+        assert "AlreadyExists" in run("apply -k .")
+        assert kubectl(kubeconfig, "get", "deployments,services", "-l", OURS) == ""
+        assert f"node/{node}" in run("clusterpolicy")
+    finally:
+        kubectl(kubeconfig, "delete", "service", "chat")
+        kubectl(kubeconfig, "label", "node", node, "nvidia.com/mig.config-")
 
 
 @pytest.mark.long

@@ -19,7 +19,7 @@ from cotenant.cli.plan.shared import (
 from cotenant.common.errors import InputError
 from cotenant.planning.report.stranded import print_notes, print_stranded
 from cotenant.planning.stranded import analysis
-from cotenant.planning.stranded.analysis import PENDING_COLUMNS
+from cotenant.planning.stranded.analysis import PENDING_COLUMNS, SHARE_COLUMNS
 from cotenant.planning.sweep import Simulation
 from cotenant.reporting.formats import Format, print_json, print_rows
 
@@ -32,6 +32,7 @@ class Part(StrEnum):
     MODELS = "models"
     NODES = "nodes"
     PENDING = "pending"
+    SHARES = "shares"
 
 
 def stranded(
@@ -62,6 +63,7 @@ def stranded(
     else:
         rows = [answer.summary] if only is Part.SUMMARY else getattr(answer, only or Part.NODES)
         labelled = [{"origin": answer.summary["origin"], **row} for row in rows]
-        columns = list(labelled[0]) if labelled else ["origin", *PENDING_COLUMNS]
+        if_empty = SHARE_COLUMNS if only is Part.SHARES else PENDING_COLUMNS
+        columns = list(labelled[0]) if labelled else ["origin", *if_empty]
         print_rows(columns, [list(row.values()) for row in labelled], form)
     print_notes(answer.notes, sys.stderr)

@@ -16,6 +16,7 @@ from cotenant.planning.deploy.private_values import LEFT_OUT
 # By run id, the SHA-256 of each template that the run was planned from.
 Fingerprints = Mapping[str, Mapping[str, str]]
 _MOST_NAMED = 5
+_KAI_QUEUE = "kai.scheduler/queue"
 # A text that starts in lower case follows the names of the card types or services that it concerns.
 _TEXTS = {
     "other_nodes": (
@@ -65,7 +66,7 @@ _TEXTS = {
     ),
     "not_reserved": (
         "pods name their GPU by its {by}, unseen by the scheduler. Nothing keeps other pods off "
-        "that GPU, no pod moves if it fails, and `plan stranded` counts it as unknown."
+        "that GPU, and no pod moves if it fails."
     ),
     "pinned": (
         "as in a run, each pod on the measured node is tied to its GPU's UUID, which keeps the mix "
@@ -81,6 +82,11 @@ _TEXTS = {
         "{resource} is in MiB, where a run reads the unit from its node. If the plugin's "
         "gpuMemoryFactor is not 1, the pods ask for too much: give it as {key} in the site's "
         "`stack`, and write the files again."
+    ),
+    "kai_quota": (
+        "KAI lets a run's bare pods exceed their queue's quota, but not a Deployment's, which have "
+        "the priority `inference`. They stay Pending until the queue {queue} and its parents have "
+        "a quota for them. KAI's default queue has none."
     ),
     "mps_daemon": (
         "each card's MPS daemon is a Deployment that runs a shell script, with hostPID, hostIPC "
@@ -123,7 +129,7 @@ def find_differences(
     """Return each difference once, with the card types or services that it concerns."""
     concerned: dict[Difference, dict[str, None]] = {}
     for card in (card for node in nodes for card in node.cards):
-        of_card = _of_card(card, card.plan) if card.plan else ()
+        of_card = (*_of_card(card, card.plan), *_of_mode(card.plan)) if card.plan else ()
         for each in (*_of_mix(card.planned, fingerprints), *of_card):
             concerned.setdefault(each, {})[card.planned.mix.card.name] = None
     for service in objects.services:
@@ -201,9 +207,16 @@ def _of_card(card: Card, plan: RunPlan) -> Iterator[Difference]:
             yield _difference("other_neighbours")
         elif len(node.cards) > 1:
             yield _difference("other_instance")
+
+
+def _of_mode(plan: RunPlan) -> Iterator[Difference]:
+    """Yield what a mode's scheduler or daemon does otherwise than in a run."""
+    tenant = plan.tenants[0]
     limits = tenant.container.get("resources", {}).get("limits", {})
     if VOLCANO_MEMORY in limits and VOLCANO_FACTOR not in plan.site.stack:
         yield _difference("volcano_units", resource=VOLCANO_MEMORY, key=VOLCANO_FACTOR)
+    if queue := tenant.pod.get("metadata", {}).get("labels", {}).get(_KAI_QUEUE):
+        yield _difference("kai_quota", queue=queue)
     if plan.mode.mps_daemon:
         yield _difference("mps_daemon")
 

@@ -20,7 +20,7 @@ def check_folder(path: Path, names: Iterable[str] = ()) -> None:
         return
     if not path.is_dir():
         raise InputError(f"deploy: {path} is not a folder")
-    if not (path / RECORD).is_file():
+    if not (path / RECORD).is_file() or (path / RECORD).is_symlink():
         if any(path.iterdir()):
             raise InputError(f"deploy: {path} holds other files; name a new or an empty folder")
         return

@@ -12,7 +12,7 @@ from cotenant.benchmark.plan.run_plan import RunPlan
 from cotenant.config.templates import WHOLE_GPUS
 from cotenant.kube.node.facts import MIG_LABEL, MIG_OFF, PLUGIN_CONFIG_LABEL
 from cotenant.kube.node.layout_names import layout_key
-from cotenant.planning.deploy.nodes import NODE_LABEL, Node
+from cotenant.planning.deploy.nodes import NODE_LABEL, Node, short_digest
 
 MIG_CONFIG_MAP = "model-fleet-mig-layouts"
 PLUGIN_CONFIG_MAP = "model-fleet-device-plugin"
@@ -31,13 +31,14 @@ class NodeSettings(NamedTuple):
 
     @property
     def config_maps(self) -> dict[str, dict[str, Any]]:
-        """The files of each ConfigMap that is needed, by its name.
-
-        Each also has the entry to which a node without these labels falls back.
-        """
+        """The files of each ConfigMap that is needed, by its name."""
+        # The Operator gives this layout to every node that has no other.
         off = {MIG_OFF: [{"devices": "all", "mig-enabled": False}]}
         layouts = {"config.yaml": {"version": "v1", "mig-configs": off | self.mig_layouts}}
-        configs = {"default": {"version": "v1"}} | self.plugin_configs
+        # A site may have a name for the config of whole GPUs. The plugin fails if that is missing.
+        named = (labels.get(PLUGIN_CONFIG_LABEL) for labels in self.labels.values())
+        whole = {x: {"version": "v1"} for x in named if x and x not in self.unknown_configs}
+        configs = whole | self.plugin_configs
         return {
             **({MIG_CONFIG_MAP: layouts} if self.mig_layouts else {}),
             **({PLUGIN_CONFIG_MAP: configs} if self.plugin_configs else {}),
@@ -49,7 +50,7 @@ def node_settings(nodes: Sequence[Node]) -> NodeSettings:
     settings = NodeSettings({}, {}, {}, [])
     for node in nodes:
         plan = node.cards[0].plan
-        labels = {NODE_LABEL: str(node.number)} if node.is_labelled and plan else {}
+        labels = {NODE_LABEL: node.label} if node.is_labelled and plan else {}
         if plan and plan.node.plugin and "plugin" in plan.site.may_change:
             labels |= plan.site.plugins.get(plan.node.plugin, {})
         if plan and (config := _plugin_config(plan, settings)):
@@ -103,5 +104,6 @@ def _mig_layout(node: Node) -> tuple[str, list[dict[str, Any]]]:
         name = plan.site.mig_layouts.get(layout_key(plan.node), name) if plan else name
         return name, [entries[0] | {"devices": "all"}]
     # A GPU that a layout leaves out would keep the instances that it has.
-    rest = [{"devices": unused, "mig-enabled": False}] if unused else []
-    return f"model-fleet-node-{node.number}", [*entries, *rest]
+    entries += [{"devices": unused, "mig-enabled": False}] if unused else []
+    # The MIG manager acts only when a node's label changes, so another layout needs another name.
+    return f"model-fleet-{short_digest(entries)}", entries

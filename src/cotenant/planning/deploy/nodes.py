@@ -3,6 +3,7 @@
 A scheduler that is left to itself would not repeat a tight packing, so every card gets a node.
 """
 
+import hashlib
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ from cotenant.planning.sizing.layout import Mix
 from cotenant.planning.sizing.mixes import run_params
 from cotenant.planning.sizing.packing.packer import list_cards
 
-# The label that numbers the nodes of a plan that needs more than its site's own.
+# The label that marks the nodes of a plan that needs more than its site's own.
 NODE_LABEL = "model-fleet/node"
 # This leaves room for the numbers of a copy and a Deployment, in a label of 63 characters.
 _LONGEST_NAME = 40
@@ -60,6 +61,8 @@ class Node:
     """One node of the plan, whose cards need the same device plugin with the same config."""
 
     number: int
+    # Its value of NODE_LABEL, which no node of another plan has.
+    label: str
     # How many cards a node of its site has.
     size: int
     # The node's name, if it is the one that was measured, whose GPUs' UUIDs are known too.
@@ -67,6 +70,11 @@ class Node:
     # Whether pods find it by NODE_LABEL, and not by its name.
     is_labelled: bool = True
     cards: list["Card"] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        """Its name, or else the shell variable that stands for that in the README."""
+        return self.hostname or f"$NODE_{self.number}"
 
 
 @dataclass(eq=False)
@@ -94,6 +102,9 @@ def place_cards(
     mixes = [mix for mix in mixes if mix.instances]
     planned = [_plan_mix(catalogue, demands, mix) for mix in mixes]
     names = _service_names(demands)
+    types = [(x.card.name, x.card.device, x.card.params.get("site"), x.cards) for x in mixes]
+    held = [[(names[x.replica.service][0].name, x.share) for x in mix.instances] for mix in mixes]
+    plan_id = short_digest([types, held])
     nodes: list[Node] = []
     filling: dict[str, Node] = {}
     by_site: dict[str, list[Node]] = {}
@@ -102,7 +113,8 @@ def place_cards(
         own = planned[card.mix]
         node, site = filling.get(setup := _setup_of(own)), own.plan.site if own.plan else None
         if node is None or len(node.cards) == node.size:
-            node = filling[setup] = Node(len(nodes) + 1, len(site.devices) if site else 1, None)
+            count, size = len(nodes) + 1, len(site.devices) if site else 1
+            node = filling[setup] = Node(count, f"{plan_id}-{count}", size, None)
             nodes.append(node)
             if site and own.has_site and not site.awaits_node:
                 node.hostname = None if site.node in by_site else site.node
@@ -116,6 +128,11 @@ def place_cards(
     for first, *others in by_site.values():
         first.is_labelled = bool(others)
     return nodes
+
+
+def short_digest(content: object) -> str:
+    """Return eight hex digits for a name that must change whenever this content does."""
+    return hashlib.sha256(repr(content).encode()).hexdigest()[:8]
 
 
 def _plan_mix(catalogue: Catalogue, demands: Sequence[Demand], mix: Mix) -> PlannedMix:

@@ -18,9 +18,11 @@ from cotenant.planning.deploy.nodes import NODE_LABEL, Card, Node, ServiceName
 from cotenant.planning.deploy.pods import (
     NO_ATTEMPT,
     as_template,
+    draining,
     for_card,
     frontend_template,
     tenant_template,
+    with_share,
 )
 from cotenant.planning.deploy.private_values import SecretKeys, without_private_values
 
@@ -90,7 +92,7 @@ def build_objects(nodes: Sequence[Node]) -> Objects:
         is_one = len(groups) == 1 and not any(name == service.named.name for _, name in shared)
         names = iter([service.named.name]) if is_one else _numbered(service.named.name, taken)
         for pods in groups:
-            service.objects.append(_workload(next(names), service.named.name, pods, secret))
+            service.objects.append(_workload(next(names), service, pods, secret))
         if service.takes_requests:
             service.objects.append(_service(service))
     return Objects(list(services.values()), list(shared.values()), secret)
@@ -101,7 +103,7 @@ def _shared_objects(card: Card, plan: RunPlan, secret: SecretKeys) -> Iterator[M
         labelled = merge(_object(each["apiVersion"], each["kind"], card.name, {}), each)
         yield without_private_values(for_card(card, plan, labelled))
     if plan.mode.mps_daemon:
-        template = as_template(card, plan, daemon_pod(card, plan, NO_ATTEMPT))
+        template = as_template(card, plan, with_share(card, daemon_pod(card, plan, NO_ATTEMPT), 0))
         template = secret.referring(template, plan.mode.name)
         yield _deployment(f"{card.name}-mps", {}, template, [card.node], plan)
 
@@ -130,15 +132,18 @@ def _numbered(stem: str, taken: set[str]) -> Iterator[str]:
             yield name
 
 
-def _workload(name: str, service: str, pods: Sequence[Pod], secret: SecretKeys) -> Manifest:
+def _workload(name: str, service: Service, pods: Sequence[Pod], secret: SecretKeys) -> Manifest:
     """Return the Deployment of equal pods, or the object from which an operator makes one's."""
     card, plan, tenant, template = pods[0]
-    nodes, of_service = [pod.card.node for pod in pods], {_NAME_LABEL: service}
+    nodes, of_service = [pod.card.node for pod in pods], {_NAME_LABEL: service.named.name}
     if plan.engine.operator:
         frontend = secret.referring(frontend_template(card, plan, tenant), plan.mode.name)
         frontend = _placed(frontend, PART_OF | of_service, nodes)
         operated = operated_object(plan, tenant, _placed(template, PART_OF, nodes), frontend)
         return _object(operated["apiVersion"], operated["kind"], name, of_service) | operated
+    # Waiting would only prolong the outage of a service with one replica.
+    if service.takes_requests and len(service.pods) > 1:
+        template = draining(template)
     deployment = _deployment(name, of_service, template, nodes, plan)
     if orders := [order for pod in pods if (order := pod.start_order)]:
         deployment["metadata"]["labels"][START_ORDER_LABEL] = str(min(orders))
@@ -165,10 +170,10 @@ def _deployment(
 def _placed(template: Manifest, labels: dict[str, str], nodes: Sequence[Node]) -> Manifest:
     """Return a labelled pod template whose pods are spread evenly over these nodes."""
     first, *others = distinct = list(dict.fromkeys(nodes))
-    numbers = [str(node.number) for node in distinct]
+    values = [node.label for node in distinct]
     spec: Manifest
     if others:
-        among = {"matchExpressions": [{"key": NODE_LABEL, "operator": "In", "values": numbers}]}
+        among = {"matchExpressions": [{"key": NODE_LABEL, "operator": "In", "values": values}]}
         required = {
             "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [among]}
         }
@@ -183,7 +188,7 @@ def _placed(template: Manifest, labels: dict[str, str], nodes: Sequence[Node]) -
         spec = {"affinity": {"nodeAffinity": required}, "topologySpreadConstraints": [spread]}
     else:
         by_name = {HOSTNAME_LABEL: first.hostname}
-        spec = {"nodeSelector": {NODE_LABEL: numbers[0]} if first.is_labelled else by_name}
+        spec = {"nodeSelector": {NODE_LABEL: first.label} if first.is_labelled else by_name}
     placed = merge(template, {"metadata": {"labels": labels}, "spec": spec})
     return placed | {"metadata": {key: part for key, part in placed["metadata"].items() if part}}
 

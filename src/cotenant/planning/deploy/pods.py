@@ -22,6 +22,7 @@ from cotenant.kube.pods import (
 )
 from cotenant.planning.deploy.mps import as_waiting_client, client_folder
 from cotenant.planning.deploy.nodes import Card
+from cotenant.planning.stranded.objects import GPU_ANNOTATION, SHARE_ANNOTATION
 
 # The builders of a run's pods need one. Nothing of it is left in a template.
 NO_ATTEMPT = AttemptId(UUID(int=0), 1)
@@ -30,7 +31,9 @@ VOLCANO_MEMORY = "volcano.sh/vgpu-memory"
 VOLCANO_FACTOR = "volcano_memory_factor"
 _JOB_RUNNER = f"{PROGRAMS_DIR}/job_runner.py"
 # These take a GPU's index on its node as well as its UUID.
-_DEVICE_VARIABLES = (VISIBLE_DEVICES, "CUDA_VISIBLE_DEVICES")
+_CUDA_DEVICES = "CUDA_VISIBLE_DEVICES"
+_DEVICE_VARIABLES = (VISIBLE_DEVICES, _CUDA_DEVICES)
+DRAIN_S = 30
 
 
 def tenant_template(card: Card, plan: RunPlan, tenant: Tenant) -> Manifest:
@@ -46,7 +49,29 @@ def tenant_template(card: Card, plan: RunPlan, tenant: Tenant) -> Manifest:
         pod["spec"]["containers"][0].pop("ports", None)
     elif not plan.engine.operator:  # An operator adds probes of its own.
         pod = with_container(pod, {"readinessProbe": _readiness_probe(plan)})
-    return as_template(card, plan, pod)
+    return as_template(card, plan, with_share(card, pod, tenant.share) if plan.on_gpu else pod)
+
+
+def with_share(card: Card, pod: Manifest, share: float) -> Manifest:
+    """Return a pod that states its part of the card, which some modes tell no scheduler."""
+    stated = {SHARE_ANNOTATION: str(share)}
+    variables = {each["name"]: each.get("value") for each in pod["spec"]["containers"][0]["env"]}
+    if variables.get(VISIBLE_DEVICES) == "void" and variables.get(_CUDA_DEVICES):
+        uuid = card.plan.site.device.uuid if card.plan and card.node.hostname else None
+        stated[GPU_ANNOTATION] = uuid or str(card.slot)
+    return merge(pod, {"metadata": {"annotations": stated}})
+
+
+def draining(template: Manifest) -> Manifest:
+    """Return a template whose server keeps running for a while after its Service has dropped it.
+
+    vLLM would otherwise abort its requests in flight as soon as it is told to stop.
+    """
+    grace = {
+        "terminationGracePeriodSeconds": template["spec"]["terminationGracePeriodSeconds"] + DRAIN_S
+    }
+    waiting = {"lifecycle": {"preStop": {"sleep": {"seconds": DRAIN_S}}}}
+    return merge(with_container(template, waiting), {"spec": grace})
 
 
 def frontend_template(card: Card, plan: RunPlan, tenant: Tenant) -> Manifest:

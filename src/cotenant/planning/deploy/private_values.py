@@ -17,7 +17,9 @@ from cotenant.kube.pods import Manifest
 SECRET_NAME = "model-fleet-private"
 # This stands where Kubernetes cannot fill in a value from a Secret.
 LEFT_OUT = "PRIVATE-VALUE-LEFT-OUT"
-_PRIVATE = re.compile(f"{PLACEHOLDER.pattern}|{ALWAYS_SECRET.pattern}")
+# A URL's login whose password is a variable holds no secret, and must reach its server as it is.
+_LOGIN_BY_VARIABLE = r"(?:[^\s/:@]*:)?\$+(?:\([\w.-]+\)|\{\w+\}|[A-Z_][A-Z\d_]*)@"
+_PRIVATE = re.compile(f"{PLACEHOLDER.pattern}|(?!{_LOGIN_BY_VARIABLE})(?:{ALWAYS_SECRET.pattern})")
 
 
 class SecretKeys:
@@ -95,8 +97,8 @@ class SecretKeys:
 
 
 def without_private_values(manifest: Manifest) -> Manifest:
-    """Return a manifest with LEFT_OUT in place of each placeholder."""
-    return dict(map_strings(manifest, lambda _, text: PLACEHOLDER.sub(LEFT_OUT, text)))
+    """Return a manifest with LEFT_OUT in place of each placeholder and credential."""
+    return dict(map_strings(manifest, lambda _, text: _PRIVATE.sub(LEFT_OUT, text)))
 
 
 def _from_secret(name: str, key: str) -> Manifest:

@@ -3,13 +3,15 @@
 import json
 import re
 import shlex
+import textwrap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from cotenant.common.text import printable
 from cotenant.config.templates import WHOLE_GPUS
+from cotenant.kube.node.facts import MIG_LABEL, MIG_OFF, PLUGIN_CONFIG_LABEL
 from cotenant.planning.deploy.gpu_operator import MIG_CONFIG_MAP, PLUGIN_CONFIG_MAP, NodeSettings
-from cotenant.planning.deploy.nodes import Card, Node
+from cotenant.planning.deploy.nodes import NODE_LABEL, Card, Node
 from cotenant.planning.deploy.objects import (
     PART_OF,
     SERVICE_PORT,
@@ -17,6 +19,7 @@ from cotenant.planning.deploy.objects import (
     Objects,
     Service,
 )
+from cotenant.planning.deploy.pods import DRAIN_S
 from cotenant.planning.deploy.private_values import SECRET_NAME
 from cotenant.planning.sizing.layout import Label, Mix
 
@@ -27,12 +30,12 @@ _LABELS: dict[Label, str] = {
     "predicted": "not all of its mixes have run at the planned load, so check it before you rely "
     "on it",
 }
-# For each ConfigMap, the part of the GPU Operator's ClusterPolicy that names it.
-_POLICIES = {
-    MIG_CONFIG_MAP: {"migManager": {"config": {"name": MIG_CONFIG_MAP}}},
-    PLUGIN_CONFIG_MAP: {
-        "devicePlugin": {"config": {"name": PLUGIN_CONFIG_MAP, "default": "default"}}
-    },
+_POLICY = "clusterpolicy cluster-policy"
+# For each ConfigMap, the part of the GPU Operator's ClusterPolicy that names it, and a selector of
+# the nodes that use an entry of the one that it names now.
+_USERS = {
+    MIG_CONFIG_MAP: ("migManager", f"{MIG_LABEL},{MIG_LABEL}!={MIG_OFF}"),
+    PLUGIN_CONFIG_MAP: ("devicePlugin", PLUGIN_CONFIG_LABEL),
 }
 
 
@@ -72,7 +75,7 @@ def readme(contents: Contents) -> str:
         *(_check_steps(contents) if contents.checked else ()),
         "## What differs from the measurement",
         "\n".join(f"- {_text(each)}" for each in contents.differences)
-        or "Only the pods' labels and probes. Their commands and limits are those of a run.",
+        or "Nothing that bears on speed: the pods' commands and limits are those of a run.",
     ]
     return "\n\n".join(blocks) + "\n"
 
@@ -88,7 +91,7 @@ def _row(card: Card) -> str:
         sizes += [f"batch {replica.batch}"] if replica.batch else []
         sizes += [f"{replica.processes} processes"] if (replica.processes or 1) > 1 else []
         holds.append(f"{service.name} ({', '.join(sizes)})")
-    where = _node_name(node) + (f", GPU {card.slot}" if node.size > 1 else "")
+    where = node.name.lstrip("$") + (f", GPU {card.slot}" if node.size > 1 else "")
     cells = (str(card.number), where, mix.card.device, mix.card.name, ", ".join(holds))
     return f"| {' | '.join(map(_text, cells))} |"
 
@@ -108,50 +111,81 @@ def _context_limits(services: Sequence[Service]) -> Iterator[str]:
         )
 
 
-def _node_name(node: Node) -> str:
-    return node.hostname or f"NODE_{node.number}"
-
-
 def _node_steps(contents: Contents) -> Iterator[str]:
+    settings = contents.settings
     if needs := list(dict.fromkeys(_needs(contents.nodes))):
-        yield "**The cluster** must have what the measured one had:"
+        yield "**The cluster** must have these, which the folder does not install:"
         yield "\n".join(f"- {_text(each)}." for each in needs)
-    if maps := contents.settings.config_maps:
-        yield (
-            "**Give the GPU Operator its settings,** in its own namespace. It reads one ConfigMap "
-            "of each kind for all nodes. If other nodes need the one that it reads now, skip these "
-            f"commands, and add the entries in `{OPERATOR_FOLDER}/` to that one."
-        )
-        patch = "kubectl patch clusterpolicy cluster-policy --type merge -p"
-        yield _commands(
-            f"kubectl apply -n gpu-operator -k {OPERATOR_FOLDER}",
-            *(f"{patch} {shlex.quote(json.dumps({'spec': _POLICIES[name]}))}" for name in maps),
-        )
-    labelled = {node: labels for node, labels in contents.settings.labels.items() if labels}
+    labelled = {node: labels for node, labels in settings.labels.items() if labels}
+    if unnamed := [node.name.lstrip("$") for node in labelled if not node.hostname]:
+        yield "**Choose the nodes.** Set a shell variable to the name of each:"
+        yield _commands(*(f"{name}=" for name in unnamed))
+    if settings.config_maps:
+        yield from _operator_steps(settings)
     if labelled:
-        own = " Put a node's name in place of each `NODE_N`." * any(
-            not x.hostname for x in labelled
-        )
-        mig = " A new MIG layout ends the node's GPU pods, and may need a reboot."
-        yield f"**Label the nodes.**{own}{mig * bool(contents.settings.mig_layouts)}"
+        reconfigures = " This sets up all of a node's GPUs anew, so move its other GPU pods first."
+        mig = " A new MIG layout ends them, and may need a reboot."
+        is_set_up = any(labels.keys() - {NODE_LABEL} for labels in labelled.values())
+        yield f"**Label the nodes.**{reconfigures * is_set_up}{mig * bool(settings.mig_layouts)}"
         yield _commands(
             *(
-                f"kubectl label --overwrite node {_node_name(node)} "
+                f'kubectl label --overwrite node "{node.name}" '
                 + shlex.join(printable(f"{k}={v}").replace("\n", " ") for k, v in labels.items())
                 for node, labels in labelled.items()
             )
         )
 
 
+def _operator_steps(settings: NodeSettings) -> Iterator[str]:
+    """Yield the commands that point the GPU Operator at the folder's ConfigMaps, if it may."""
+    yield (
+        "**Give the GPU Operator its settings.** It reads one ConfigMap of each kind for all "
+        "nodes, so these commands change nothing if other nodes use the one that it reads now. In "
+        f"that case, add the entries in `{OPERATOR_FOLDER}/` to that one before you go on. The "
+        "Operator's namespace and ClusterPolicy have their usual names here."
+    )
+    searches, patches = [], []
+    for name in settings.config_maps:
+        part, selector = _USERS[name]
+        label = selector.partition(",")[0]
+        ours = (node.name for node, labels in settings.labels.items() if label in labels)
+        others = ",".join(f"metadata.name!={each}" for each in ours)
+        searches.append(f"kubectl get nodes -o name -l '{selector}' --field-selector \"{others}\"")
+        if name == PLUGIN_CONFIG_MAP:  # Every node without the label uses the default config.
+            searches.append(f"kubectl get {_POLICY} -o 'jsonpath={{.spec.{part}.config.default}}'")
+        patch = json.dumps({"spec": {part: {"config": {"name": name}}}})
+        patches.append(f"kubectl patch {_POLICY} --type merge -p '{patch}'")
+    changes = [f"kubectl apply -n gpu-operator -k {OPERATOR_FOLDER}", *patches]
+    yield _commands(
+        "used=$(",
+        "  " + " &&\n  ".join(searches),
+        ') && if [ -n "$used" ]; then',
+        '  echo "Nothing was changed, since these use the present settings: $used"',
+        "else",
+        "  " + " &&\n  ".join(changes),
+        "fi",
+    )
+
+
 def _needs(nodes: Sequence[Node]) -> Iterator[str]:
     """Yield what the modes and engines need of the cluster, which the files do not install."""
-    for plan in (card.plan for node in nodes for card in node.cards if card.plan):
+    for card in (card for node in nodes for card in node.cards):
+        if not (plan := card.plan):
+            if len(set(card.planned.mig_profiles)) > 1:
+                yield "for unlike MIG instances on one node, the GPU Operator's mig.strategy=mixed"
+            continue
         if plan.node.plugin:
             yield f"for {plan.mode.name}, the device plugin or driver {plan.node.plugin}"
         if plan.node.plugin_config == WHOLE_GPUS:
-            yield f"for {plan.mode.name}, no device plugin that shares the node's GPUs itself"
+            yield f"for {plan.mode.name}, no time-slicing or MPS in the node's device plugin"
+        if plan.on_gpu and plan.site.device.mig_profiles and not plan.node.mig_profiles:
+            yield f"for {plan.mode.name}, GPUs with MIG off"
         for each in plan.installed:
-            yield f"{each.object or each.label or each.condition}; if it lacks that, {each.fix}"
+            value = f"={each.equals}" if each.equals else ""
+            least = f" of {each.at_least} or more" if each.at_least else ""
+            label = each.label and f"the node label {each.label}{value}{least}"
+            what = label or each.object or f"the node condition {each.condition}"
+            yield f"{what} ({each.fix})"
 
 
 def _service_steps(contents: Contents) -> Iterator[str]:
@@ -165,29 +199,38 @@ def _service_steps(contents: Contents) -> Iterator[str]:
         yield "\n".join(["| File | Holds |", "|---|---|", *rows])
         yield _commands(f"{kubectl} create secret generic {SECRET_NAME} --from-file=FOLDER")
     [ours] = (f"{key}={value}" for key, value in PART_OF.items())
-    wait = f"{kubectl} wait deployment --for=condition=Available --timeout=1h -l"
     every = [*objects.shared, *(each for service in objects.services for each in service.objects)]
-    kinds = sorted({each["kind"].lower() for each in every})
     labels = (each["metadata"]["labels"] for each in every)
     orders = sorted({int(each[START_ORDER_LABEL]) for each in labels if START_ORDER_LABEL in each})
+    wait = f"{kubectl} wait deployment --for=condition=Available --timeout=1h -l"
+    in_turn = " They start one server of each card at a time." * bool(orders)
     yield (
         f"**Start the servers.** The namespace {contents.namespace} must exist, with the claims "
         "and Secrets that the site names. An earlier plan's pods would hold the cards, so remove "
-        f"those first: `{kubectl} delete {','.join(kinds)} -l {ours}`."
+        f"them first; `{kubectl} get deployments -l {ours}` lists those of every plan. These "
+        f"commands apply nothing if one of the folder's names is taken.{in_turn}"
     )
     if orders:
-        yield _commands(
+        steps = [
             f"kubectl apply -k . -l '!{START_ORDER_LABEL}'",
-            f"for n in {' '.join(map(str, orders))}; do    # one server of each card at a time",
-            f"  kubectl apply -k . -l {START_ORDER_LABEL}=$n",
-            f"  {wait} {START_ORDER_LABEL}=$n",
+            f"for n in {' '.join(map(str, orders))}; do",
+            f"  kubectl apply -k . -l {START_ORDER_LABEL}=$n &&",
+            f"  {wait} {START_ORDER_LABEL}=$n || break",
             "done",
-        )
+        ]
     else:
-        yield _commands("kubectl apply -k .", f"{wait} {ours}")
+        has_deployments = any(each["kind"] == "Deployment" for each in every)
+        steps = ["kubectl apply -k .", *[f"{wait} {ours}"] * has_deployments]
+    yield _commands(
+        "if kubectl create -k . --dry-run=server > /dev/null; then",
+        *(f"  {step}" for step in steps),
+        "fi",
+    )
     yield (
-        "An update stops a pod before it starts the next, since a full card has no room for both. "
-        "`kubectl delete -k .` removes it all, and leaves the nodes' labels."
+        "`kubectl apply -k .` applies later changes. An update stops a pod before it starts the "
+        "next, since a full card has no room for both. A service with one replica is down "
+        f"meanwhile; one with more gives each pod {DRAIN_S} s to finish its requests. "
+        "`kubectl delete -k .` removes it all, and leaves the nodes' settings."
     )
 
 
@@ -216,7 +259,7 @@ def _check_steps(contents: Contents) -> Iterator[str]:
 
 
 def _commands(*lines: str) -> str:
-    return "\n".join(f"    {line}" for line in lines)
+    return textwrap.indent("\n".join(lines), "    ")
 
 
 def _text(text: str) -> str:

@@ -1,7 +1,6 @@
 """Convert a real cluster into the simulator's nodes and pods, so that its pods are placed anew."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
 
@@ -13,13 +12,11 @@ from cotenant.config.devices import ROUNDING
 from cotenant.config.quantities import MIB, Amounts
 from cotenant.planning.behaviour import WHOLE
 from cotenant.planning.placement.model import MAX_GPUS_PER_NODE, Nodes, Pods
-from cotenant.planning.stranded.analysis import NodeRules, require_gpus
+from cotenant.planning.stranded.analysis import NodeRules, require_gpus, size_reader
 from cotenant.planning.stranded.cluster_state import Host, Snapshot
-from cotenant.planning.stranded.devices import GpuFilter, GpuRequest, abbreviate_names, whole_gpus
+from cotenant.planning.stranded.devices import GpuRequest, abbreviate_names
 from cotenant.planning.stranded.files import is_snapshot, read_objects
 from cotenant.planning.stranded.objects import Node, Pod
-from cotenant.planning.stranded.pods import Tenant
-from cotenant.planning.stranded.vgpu import VGPU_SCHEDULERS, recorded_shares
 
 _LARGEST = 10**9
 
@@ -91,7 +88,7 @@ def simulated_nodes(snapshot: Snapshot, source: str) -> Nodes:
 def simulated_pods(snapshot: Snapshot, nodes: Nodes, source: str) -> tuple[Pods, list[str]]:
     """Return the cluster's GPU pods for the simulator, and notes that name those left out."""
     parts = [part for host in snapshot.hosts for part in host.by_model()]
-    share_of, spec_of = _share_reader(snapshot), _spec_reader(parts)
+    size_of, spec_of = size_reader(snapshot), _spec_reader(parts)
 
     @cache
     def fits(cpu: int, memory: int, gpus: int, spec: str) -> bool:
@@ -100,7 +97,8 @@ def simulated_pods(snapshot: Snapshot, nodes: Nodes, source: str) -> tuple[Pods,
 
     rows, unfit = [], []
     for tenant in snapshot.mix:
-        share, spec = share_of(tenant), spec_of(NodeRules.of(tenant.pod.spec), tenant.gpu_requests)
+        share = _in_thousandths(size_of(tenant))
+        spec = spec_of(NodeRules.of(tenant.pod.spec), tenant.gpu_requests)
         cpu, memory = _cpu_and_memory(tenant.requests)
         if share and spec is not None and fits(cpu, memory, share[0], spec):
             rows.append((tenant.name, cpu, memory, *share, spec))
@@ -152,62 +150,13 @@ def _cpu_and_memory(requests: Amounts) -> tuple[int, int]:
     return min(requests["cpu"], _LARGEST + 1), min(requests["memory"] // MIB, _LARGEST + 1)
 
 
-def _share_reader(snapshot: Snapshot) -> Callable[[Tenant], tuple[int, int] | None]:
-    """Return a function that gives a pod's GPU count and its thousandths of each GPU.
-
-    That function returns None for a pod that no device can serve.
-    """
-    hosts = {host.name: host for host in snapshot.hosts}
-    mixed = {
-        host.name for host in snapshot.hosts if host.by_model()[1:] and not host.is_usage_unknown
-    }
-    sharers = Counter(name for tenant in snapshot.mix for name in tenant.claims)
-
-    @cache
-    def part_of(request: GpuRequest, node: str, rules: NodeRules) -> tuple[float, int] | None:
-        """Return a request's size in GPUs, and the number of physical GPUs that it spans.
-
-        It is measured on the pod's own node, or else on the first node that could take the pod.
-        """
-        candidates = (
-            [hosts[node]] if node in hosts else [h for h in hosts.values() if rules.allow(h.node)]
-        )
-        for device in (device for host in candidates for device in host.devices):
-            is_served = device.serves(request._replace(compute_mode=""))
-            if is_served and request.gpu_filter.allows(device):
-                part = max(device.fractions_for(request))
-                if part <= 1 + ROUNDING:
-                    spanned = request.devices * (device.size == 1)
-                    return request.devices * part * device.size, spanned
+def _in_thousandths(size: tuple[int, float] | None) -> tuple[int, int] | None:
+    """Turn a pod's number of GPUs and its total of them into that number and its part of each."""
+    if size is None:
         return None
-
-    def share_of(tenant: Tenant) -> tuple[int, int] | None:
-        gpu_requests = [(request, 1) for request in tenant.direct_requests]
-        gpu_requests += [
-            (request, sharers[name]) for name, asked in tenant.claims.items() for request in asked
-        ]
-        total, gpus, rules = 0.0, 1, NodeRules.of(tenant.pod.spec)
-        # On a node with mixed GPUs, a share in MiB is a different fraction of each model.
-        is_mixed = tenant.node in mixed
-        ids = (
-            [
-                gpu
-                for scheduler in VGPU_SCHEDULERS
-                for gpu, _ in recorded_shares(tenant.pod, scheduler)
-            ]
-            if is_mixed
-            else []
-        )
-        for request, claim_sharers in gpu_requests:
-            held = request._replace(gpu_filter=GpuFilter(ids=tuple(ids))) if ids else request
-            if (found := part_of(held, tenant.node, rules)) is None:
-                return None
-            total, gpus = total + found[0] / claim_sharers, max(gpus, found[1])
-        gpus = max(gpus, whole_gpus(total))
-        # Round down, so that three thirds fit on one GPU.
-        return gpus, max(math.floor(WHOLE * total / gpus + WHOLE * ROUNDING), 1)
-
-    return share_of
+    gpus, total = size
+    # Round down, so that three thirds fit on one GPU.
+    return gpus, max(math.floor(WHOLE * total / gpus + WHOLE * ROUNDING), 1)
 
 
 def _spec_reader(

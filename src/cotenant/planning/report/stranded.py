@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import TextIO
 
-from cotenant.planning.stranded.analysis import Stranded
+from cotenant.planning.stranded.analysis import SHARE_COLUMNS, Stranded
 from cotenant.planning.stranded.devices import describe_note
 from cotenant.planning.sweep import Row
 from cotenant.reporting.formats import Format, cells_of, print_note, print_table
@@ -36,7 +36,7 @@ def _headline(summary: Row) -> str:
 
 
 def print_stranded(answer: Stranded) -> None:
-    """Print the headline, then the tables by cause, GPU model, node and pending pod."""
+    """Print the headline, then the tables by cause, GPU model, node and pod."""
     print_note(f"{_headline(answer.summary)} {_BASIS}", sys.stdout, "")
     amounts = [key for key in _AMOUNTS if key != "unknown_gpus" or answer.summary[key]]
     causes = [row for row in answer.causes if row["stranded_gpus"]]
@@ -47,6 +47,7 @@ def print_stranded(answer: Stranded) -> None:
     _print_section("By GPU model", ["model", "gpu_nodes", *amounts], answer.models)
     _print_section("The worst nodes", ["node", "mode", *amounts, "main_cause"], worst, _ROWS_SHOWN)
     _print_section("Pending GPU pods", ["pod", "asks", "why"], answer.pending, _ROWS_SHOWN)
+    _print_section("Pods with a planned share", SHARE_COLUMNS, answer.shares, _ROWS_SHOWN)
     if answer.notes:
         print()
         print_notes(answer.notes, sys.stdout)

@@ -16,12 +16,21 @@ from numpy.typing import NDArray
 
 from cotenant.common.errors import InputError
 from cotenant.common.tables.table import InputFile
+from cotenant.config.devices import ROUNDING
 from cotenant.planning.stranded.cluster_state import Host, Snapshot, largest_first
-from cotenant.planning.stranded.devices import Device, GpuRequest, book_requests, describe_note
+from cotenant.planning.stranded.devices import (
+    Device,
+    GpuFilter,
+    GpuRequest,
+    book_requests,
+    describe_note,
+    whole_gpus,
+)
 from cotenant.planning.stranded.files import names_of, read_objects
 from cotenant.planning.stranded.objects import Node, PodSpec, Requirement, Taint, Term, Toleration
 from cotenant.planning.stranded.offers import PRODUCT_LABELS
 from cotenant.planning.stranded.pods import Tenant
+from cotenant.planning.stranded.vgpu import VGPU_SCHEDULERS, recorded_shares
 from cotenant.planning.sweep import Row
 
 _TYPE_LABELS = {
@@ -67,6 +76,7 @@ Codes = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
 PENDING_COLUMNS = ("pod", "asks", "cause", "why", "scheduler_says")
+SHARE_COLUMNS = ("pod", "node", "planned_share", "reserved_share")
 _NAMES = (*CAUSES, "fits")
 # The causes, from the furthest that a node can be from taking the pod to the nearest.
 _NEARNESS = (*_NAMES[:5], "gpus_taken", *_NAMES[5:-1], "not_understood", "fits")
@@ -341,8 +351,77 @@ def _place_planned_pods(snapshot: Snapshot) -> None:
             hosts.rotate(-1)
             text = "the pods of Deployments that are not yet applied lie where they first fit"
             snapshot.notes.add("assumed", text, tenant.name)
+        elif tenant.attached:  # It requests no GPU, so it is not listed as pending.
+            snapshot.notes.add("warning", "no node suits these pods, or has room", tenant.name)
     for name in {tenant.node for tenant in planned if tenant.node and tenant.attached}:
         by_name[name].mark_attached_devices(snapshot.notes)
+
+
+def size_reader(snapshot: Snapshot) -> Callable[[Tenant], tuple[int, float] | None]:
+    """Return a function that gives the number of GPUs that a pod spans, and how much it requests.
+
+    The amount is in GPUs. That function returns None for a pod that no device can serve.
+    """
+    hosts = {host.name: host for host in snapshot.hosts}
+    mixed = {
+        host.name for host in snapshot.hosts if host.by_model()[1:] and not host.is_usage_unknown
+    }
+    sharers = Counter(name for tenant in snapshot.mix for name in tenant.claims)
+
+    @cache
+    def part_of(request: GpuRequest, node: str, rules: NodeRules) -> tuple[float, int] | None:
+        """Return a request's size in GPUs, and the number of physical GPUs that it spans.
+
+        It is measured on the pod's own node, or else on the first node that could take the pod.
+        """
+        candidates = (
+            [hosts[node]] if node in hosts else [h for h in hosts.values() if rules.allow(h.node)]
+        )
+        for device in (device for host in candidates for device in host.devices):
+            is_served = device.serves(request._replace(compute_mode=""))
+            if is_served and request.gpu_filter.allows(device):
+                part = max(device.fractions_for(request))
+                if part <= 1 + ROUNDING:
+                    spanned = request.devices * (device.size == 1)
+                    return request.devices * part * device.size, spanned
+        return None
+
+    def size_of(tenant: Tenant) -> tuple[int, float] | None:
+        gpu_requests = [(request, 1) for request in tenant.direct_requests]
+        gpu_requests += [
+            (request, sharers[name]) for name, asked in tenant.claims.items() for request in asked
+        ]
+        total, gpus, rules = 0.0, 1, NodeRules.of(tenant.pod.spec)
+        # On a node with mixed GPUs, a share in MiB is a different fraction of each model.
+        is_mixed = tenant.node in mixed
+        ids = (
+            [
+                gpu
+                for scheduler in VGPU_SCHEDULERS
+                for gpu, _ in recorded_shares(tenant.pod, scheduler)
+            ]
+            if is_mixed
+            else []
+        )
+        for request, claim_sharers in gpu_requests:
+            held = request._replace(gpu_filter=GpuFilter(ids=tuple(ids))) if ids else request
+            if (found := part_of(held, tenant.node, rules)) is None:
+                return None
+            total, gpus = total + found[0] / claim_sharers, max(gpus, found[1])
+        return max(gpus, whole_gpus(total)), total
+
+    return size_of
+
+
+def _share_rows(snapshot: Snapshot) -> Iterator[Row]:
+    """Yield a row for each pod that states its planned share, with what a scheduler sets aside."""
+    size_of = size_reader(snapshot)
+    for tenant in snapshot.tenants:
+        if tenant.planned_share:
+            size = None if tenant.problem else size_of(tenant)
+            reserved = round(size[1], 6) if size else None
+            values = (tenant.name, tenant.node or None, tenant.planned_share, reserved)
+            yield dict(zip(SHARE_COLUMNS, values, strict=True))
 
 
 def _pending_rows(
@@ -436,6 +515,8 @@ class Stranded(NamedTuple):
     pending: list[Row]
     # Rows of kind, text and names. `describe_note` makes a sentence of one.
     notes: list[Row]
+    # The pods of `plan size --deploy`. An answer that was stored without this has none.
+    shares: Sequence[Row] = ()
 
     def as_row(self) -> Row:
         """Return the result as one dict: the summary's keys, plus `causes`, `nodes` and so on."""
@@ -486,6 +567,7 @@ def stranded(files: Sequence[InputFile]) -> Stranded:
         _worst_first(nodes),
         pending,
         snapshot.notes.rows(),
+        list(_share_rows(snapshot)),
     )
 
 

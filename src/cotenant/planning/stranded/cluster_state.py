@@ -25,7 +25,7 @@ from cotenant.planning.stranded.devices import (
 )
 from cotenant.planning.stranded.dra import HOW_TO_ADD, Dra
 from cotenant.planning.stranded.files import SAVE_COMMAND
-from cotenant.planning.stranded.objects import SOME_DEVICES, Node, Object, Pod
+from cotenant.planning.stranded.objects import SOME_DEVICES, VISIBLE_DEVICES, Node, Object, Pod
 from cotenant.planning.stranded.offers import NodeReader
 from cotenant.planning.stranded.pods import Tenant, gpu_groups
 from cotenant.planning.stranded.vgpu import VGPU_SCHEDULERS, recorded_shares
@@ -251,8 +251,14 @@ class Host:
             notes.add("assumed", text, tenant.name)
 
     def mark_attached_devices(self, notes: Notes) -> None:
-        """Mark the GPUs that pods take through NVIDIA_VISIBLE_DEVICES as being of unknown use."""
-        attaching = [tenant for tenant in self.tenants if tenant.attached]
+        """Account for the GPUs that pods take through NVIDIA_VISIBLE_DEVICES.
+
+        A pod that states its planned share takes that. Any other leaves its GPUs' use unknown.
+        """
+        for tenant in self.tenants:
+            if tenant.attached and not tenant.is_share_booked:
+                self._book_planned_share(tenant, notes)
+        attaching = [x for x in self.tenants if x.attached and not x.is_share_booked]
         if not attaching or not (self.gpus or self.devices):
             return
         text = "GPUs taken by NVIDIA_VISIBLE_DEVICES, of which the scheduler knows nothing"
@@ -263,6 +269,29 @@ class Host:
             return
         for index in _candidate_devices(named, self.devices):
             self.devices[index] = replace(self.devices[index], is_usage_unknown=True)
+
+    def _book_planned_share(self, tenant: Tenant, notes: Notes) -> None:
+        """Count a pod's planned share against the one GPU that it attaches, if that has room."""
+        name, *others = tenant.attached
+        if tenant.planned_share is None or others or name in ("all", SOME_DEVICES):
+            return
+        # No plugin needs to run for such a pod, and the node then lists no device.
+        is_unlisted = not any(each.mechanisms or each.id == name for each in self.devices)
+        if is_unlisted and len(self.devices) < self.gpus:
+            self.devices.append(Device((), is_healthy=False))
+        named = [at for at, each in enumerate(self.devices) if each.id == name]
+        empty = [at for at, each in enumerate(self.devices) if not (each.id or each.tenants)]
+        for index in named or empty:
+            share = GpuRequest(VISIBLE_DEVICES, fraction=tenant.planned_share)
+            after = replace(self.devices[index].with_tenant(share), id=name)
+            if after.size == 1 and not (after.is_overbooked or after.is_usage_unknown):
+                self.devices[index], tenant.is_share_booked = after, True
+                text = (
+                    f"pods that take a GPU by {VISIBLE_DEVICES} keep to their planned share. The "
+                    "scheduler knows nothing of them, and may give that GPU to other pods"
+                )
+                notes.add("assumed", text, tenant.name)
+                return
 
     def _mark_usage_unknown(self, notes: Notes, text: str, name: str) -> None:
         """Note something that is not understood, and stop counting any of the node as idle."""
@@ -355,6 +384,8 @@ def _warn_of_one_namespace(pods: Sequence[Pod], notes: Notes) -> None:
             "GPUs that other namespaces hold are counted as idle"
         )
         notes.add("warning", text, *namespaces)
+    elif pods and not namespaces:
+        notes.add("warning", "none of the cluster's own pods is given, so its nodes count as empty")
 
 
 def _note_pods_without_host(tenants: Sequence[Tenant], notes: Notes) -> None:
@@ -364,7 +395,7 @@ def _note_pods_without_host(tenants: Sequence[Tenant], notes: Notes) -> None:
             notes.add("not_understood", "GPUs held on a node that is not listed", tenant.name)
         elif tenant.problem:
             notes.add("not_understood", tenant.problem, tenant.name)
-        elif tenant.attached and not tenant.node:
+        elif tenant.attached and not (tenant.node or tenant.pod.is_planned):
             text = "GPUs taken by NVIDIA_VISIBLE_DEVICES, of which the scheduler knows nothing"
             notes.add("not_understood", text, tenant.name)
 

@@ -14,6 +14,9 @@ from cotenant.config.quantities import Quantities
 
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 GPU_GROUP_LABEL = "runai-gpu-group"
+# The pods of `plan size --deploy` state their part of a GPU in the first of these annotations. One
+# that is given every GPU of its node, and chooses among them itself, names its own in the second.
+SHARE_ANNOTATION, GPU_ANNOTATION = "model-fleet/share", "model-fleet/gpu"
 # This replaces a value that is not written in the pod, or that is not a list of GPUs.
 SOME_DEVICES = "unknown"
 _DEVICE = r"(\d{1,2}(:\d{1,2})?|(GPU|MIG)-[0-9a-fA-F-]{1,36})"
@@ -24,6 +27,7 @@ _ANNOTATIONS = re.compile(
     r"|volcano\.sh/(node-vgpu-register|vgpu-ids-new|vgpu-use-gpuuuid)"
     r"|nvidia\.com/((no)?use-gpu(uuid|type)|container\..*\.gpu-(memory\.\w+|compute\.mode))"
     r"|gpu-(fraction|memory|fraction-num-devices)|ALIYUN_COM_GPU_MEM_IDX"
+    rf"|{SHARE_ANNOTATION}|{GPU_ANNOTATION}"
 )
 
 

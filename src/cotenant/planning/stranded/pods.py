@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -26,7 +27,12 @@ from cotenant.planning.stranded.devices import (
     is_gpu_resource,
 )
 from cotenant.planning.stranded.dra import IMPLICIT_RESOURCES, Dra, has_unread_selectors
-from cotenant.planning.stranded.objects import GPU_GROUP_LABEL, Pod
+from cotenant.planning.stranded.objects import (
+    GPU_ANNOTATION,
+    GPU_GROUP_LABEL,
+    SHARE_ANNOTATION,
+    Pod,
+)
 from cotenant.planning.stranded.offers import (
     GPUSHARE_COUNT,
     GPUSHARE_MEMORY,
@@ -56,6 +62,10 @@ class Tenant:
     claimed_node: str = ""
     # The GPUs that it takes through NVIDIA_VISIBLE_DEVICES, unseen by schedulers.
     attached: set[str] = field(default_factory=set)
+    # The part of a GPU that a plan gives it, by its annotation. No scheduler reads that.
+    planned_share: float | None = None
+    # Whether that share has been counted against the GPU that it attaches.
+    is_share_booked: bool = False
     # Why the pod's use of GPUs is not understood, if it is not.
     problem: str = ""
 
@@ -69,6 +79,7 @@ class Tenant:
         requests = pod_requests(pod.spec)
         others = Amounts({key: n for key, n in requests.items() if not is_gpu_resource(key)})
         tenant = cls(pod, others, is_reservation(pod, requests))
+        tenant.planned_share = _planned_share(pod, notes)
         try:
             tenant.direct_requests = _direct_requests(pod, requests)
             held = {IMPLICIT_RESOURCES.get(name, name) for name in dra.resources_held_by_claim(pod)}
@@ -177,7 +188,19 @@ def _attached_devices(pod: Pod) -> set[str]:
     values = (
         variable.value for container in lasting_containers(pod.spec) for variable in container.env
     )
-    return {name for value in values for name in value.split(",")} - {"", "none", "void"}
+    named = {name for value in values for name in value.split(",")}
+    return {*named, pod.metadata.annotations.get(GPU_ANNOTATION, "")} - {"", "none", "void"}
+
+
+def _planned_share(pod: Pod, notes: Notes) -> float | None:
+    """Return the part of a GPU that a pod's annotation states, or None if it states none."""
+    if (text := pod.metadata.annotations.get(SHARE_ANNOTATION)) is None:
+        return None
+    with suppress(ValueError):
+        if 0 <= float(text) <= 1:
+            return float(text)
+    notes.add("not_understood", f"a {SHARE_ANNOTATION} outside 0 to 1", pod.metadata.full_name)
+    return None
 
 
 def _needs_hami(pod: Pod, requests: Amounts) -> bool:

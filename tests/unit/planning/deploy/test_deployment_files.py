@@ -11,6 +11,7 @@ from cotenant.benchmark.deploy.manifests import tenant_pod
 from cotenant.benchmark.plan.build import plan_run
 from cotenant.common.errors import InputError
 from cotenant.config.service_files import read_services
+from cotenant.kube.node.facts import MIG_LABEL
 from cotenant.planning.cards import site_for_card
 from cotenant.planning.deploy.files import MAX_REPLICAS
 from cotenant.planning.deploy.nodes import NODE_LABEL
@@ -18,6 +19,7 @@ from cotenant.planning.deploy.pods import NO_ATTEMPT
 from cotenant.planning.deploy.private_values import SECRET_NAME
 from cotenant.planning.deploy.readme import LOAD_FILE
 from cotenant.planning.sizing.mixes import run_params
+from cotenant.planning.stranded.objects import SHARE_ANNOTATION
 from tests.support.kube_objects import UUIDS
 from tests.support.planned_mixes import MODES, demand, files_of, mix, objects_of, usual_plan
 
@@ -40,6 +42,12 @@ def config_of(deployment, name):
     content = yaml.safe_load(deployment.files[f"gpu-operator/model-fleet-{name}.yaml"])
     assert "namespace" not in content["metadata"]
     return {key: yaml.safe_load(text) for key, text in content["data"].items()}
+
+
+def node_labels(deployment):
+    """Return the labels that the README gives the first node."""
+    words = re.search(r"kubectl label .*", deployment.files["README.md"])[0].split()
+    return dict(word.split("=") for word in words if "=" in word)
 
 
 def site_with(own_templates, gpus=2, **more):
@@ -66,7 +74,9 @@ def test_each_mode_has_the_runs_flags_and_nothing_of_a_run(catalogue, mode):
         measured, pod = tenant_pod(plan, NO_ATTEMPT, tenant), pods[each.name]
         assert main_of(pod)["command"] == tenant.command
         assert main_of(pod)["resources"] == main_of(measured)["resources"]
-        assert pod["metadata"].get("annotations") == measured["metadata"].get("annotations")
+        stated = {SHARE_ANNOTATION: str(tenant.share)} if plan.on_gpu else {}
+        annotations = measured["metadata"].get("annotations", {}) | stated
+        assert pod["metadata"].get("annotations", {}) == annotations
         assert pod["spec"]["nodeSelector"] == measured["spec"]["nodeSelector"]
         assert main_of(pod)["readinessProbe"]["httpGet"]["path"] == "/health"
         selected = services[each.name]["spec"]["selector"].items()
@@ -85,7 +95,7 @@ def test_each_mode_has_the_runs_flags_and_nothing_of_a_run(catalogue, mode):
         ("hami", ["pinned"]),
         ("volcano", ["pinned", "volcano_units"]),
         ("mig", ["instances_by_plugin"]),
-        ("kai", ["other_neighbours", "start_order"]),
+        ("kai", ["other_neighbours", "kai_quota", "start_order"]),
         ("mps", ["not_reserved", "mps_daemon", "start_order"]),
     ],
 )
@@ -110,7 +120,7 @@ def test_more_cards_than_the_site_has_go_on_labelled_nodes_in_equal_numbers():
     assert full["strategy"]["rollingUpdate"]["maxSurge"] == 0
     assert last["strategy"] == {"type": "Recreate"}
     assert full["template"]["spec"]["topologySpreadConstraints"][0]["minDomains"] == 2
-    assert last["template"]["spec"]["nodeSelector"] == {NODE_LABEL: "3"}
+    assert last["template"]["spec"]["nodeSelector"][NODE_LABEL].endswith("-3")
     assert {"other_nodes", "other_neighbours", "connections"} <= set(found.codes)
     assert config_of(found, "device-plugin")["time-slicing-2"]["sharing"]["timeSlicing"] == {
         "renameByDefault": False,
@@ -126,19 +136,45 @@ def test_no_pod_of_another_node_names_a_gpu_of_the_sites(mode):
         assert [x["metadata"]["name"] for x in naming] == ["card-1", "card-2"]
         assert len(objects_of(found, "ResourceClaim")) == 4
     else:
-        assert {x["spec"]["template"]["spec"]["nodeSelector"][NODE_LABEL] for x in naming} == {"1"}
+        [node] = {x["spec"]["template"]["spec"]["nodeSelector"][NODE_LABEL] for x in naming}
+        assert node.endswith("-1")
     if mode.startswith(("mps", "native")):
         last = main_of(pods_of(found)["chat-part-4"])
         assert variables(last)["NVIDIA_VISIBLE_DEVICES"] == "1"
+
+
+def test_no_node_that_is_labelled_for_one_plan_takes_the_pods_of_another():
+    def label(shares, **more):
+        return node_labels(files_of(TWO, [mix("hami", TWO, shares, cards=3)], **more))[NODE_LABEL]
+
+    assert label([0.5, 0.3]) == label([0.5, 0.3], label="verified") != label([0.5, 0.5])
+
+
+def test_a_pod_finishes_its_requests_if_its_service_has_other_replicas():
+    found = files_of(TWO, [mix("kai", TWO, [0.5, 0.3]), mix("kai", TWO, [0.5])])
+    chat, draft = (pods_of(found)[name] for name in ("chat", "draft"))
+    assert main_of(chat)["lifecycle"] == {"preStop": {"sleep": {"seconds": 30}}}
+    assert "lifecycle" not in main_of(draft)
+    assert [x["spec"]["terminationGracePeriodSeconds"] for x in (chat, draft)] == [60, 30]
+
+
+def test_the_plugins_config_map_has_every_config_that_a_node_is_labelled_with(own_templates):
+    site_with(own_templates, plugin_configs={"whole": "plain"})
+    mixes = [mix(mode, TWO, [0.5, 0.3], site="lab") for mode in ("time_slicing", "kai")]
+    configs = config_of(files_of(TWO, mixes), "device-plugin")
+    assert configs.keys() == {"time-slicing-2", "plain"}
+    assert configs["plain"] == {"version": "v1"}
 
 
 def test_a_nodes_mig_layout_covers_each_of_its_gpus(own_templates):
     site_with(own_templates, gpus=3)
     mixes = [mix("mig", TWO, shares, site="lab") for shares in ([0.5, 0.3], [0.5, 0.5])]
     found = files_of(TWO, mixes)
+    name = node_labels(found)[MIG_LABEL]
+    assert name != node_labels(files_of(TWO, mixes[::-1]))[MIG_LABEL]
     assert config_of(found, "mig-layouts")["config.yaml"]["mig-configs"] == {
         "all-disabled": [{"devices": "all", "mig-enabled": False}],
-        "model-fleet-node-1": [
+        name: [
             {"devices": [0], "mig-enabled": True, "mig-devices": {"3g.20gb": 1, "2g.10gb": 1}},
             {"devices": [1], "mig-enabled": True, "mig-devices": {"3g.20gb": 2}},
             {"devices": [2], "mig-enabled": False},
@@ -209,6 +245,7 @@ def test_private_values_become_references_to_a_secret(own_templates):
     )
     mode = MODES["mps"].model_dump(mode="json", exclude={"name"})
     mode["container"]["env"].append({"name": "LICENCE_KEY", "value": "planted7"})
+    mode["pod"]["metadata"] = {"annotations": {"licences": "https://me:planted8@example"}}
     own_templates("modes/licensed.yaml", json.dumps(mode))
     demands = [demand("chat", "own")]
     found = files_of(demands, [mix("licensed", demands, [0.5], site="lab")])
@@ -221,6 +258,15 @@ def test_private_values_become_references_to_a_secret(own_templates):
     key = re.fullmatch(r"\$\((\w+)\)", main["command"][main["command"].index("--api-key") + 1])[1]
     source = {"secretKeyRef": {"name": SECRET_NAME, "key": "workload.own.args-1"}}
     assert variables(main)[key] == source
+
+
+@pytest.mark.parametrize("login", ["me:$(PASSWORD)", "$(USER):$(PASSWORD)", "${TOKEN}"])
+def test_a_login_that_is_made_of_variables_is_no_secret(own_templates, login):
+    starter = {"name": "fetch", "image": "a", "command": ["get", f"https://{login}@example/x"]}
+    workload_with(own_templates, "own", pod={"initContainers": [starter]})
+    demands = [demand("chat", "own")]
+    found = files_of(demands, [mix("hami", demands, [0.5])])
+    assert pods_of(found)["chat"]["spec"]["initContainers"] == [starter]
 
 
 def test_a_users_mode_that_needs_an_unknown_uuid_says_so(own_templates):

@@ -53,3 +53,12 @@ def test_nothing_outside_the_folder_is_touched(tmp_path):
     with pytest.raises(InputError):
         write_folder(folder, NEW)
     assert contents(outside) == {"kept": "kept"}
+
+
+def test_a_record_that_is_a_link_is_not_written_through(tmp_path):
+    (outside := tmp_path / "mine").write_text("mine")
+    (folder := tmp_path / "fleet").mkdir()
+    (folder / RECORD).symlink_to(outside)
+    with pytest.raises(InputError):
+        write_folder(folder, NEW)
+    assert outside.read_text() == "mine"
