@@ -1,5 +1,6 @@
 """Says in which ways the deployed plan is not what was measured."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ _KAI_QUEUE = "kai.scheduler/queue"
 # A text that starts in lower case follows the names of the card types or services that it concerns.
 _TEXTS = {
     "other_nodes": (
-        "{count} of the plan's {total} nodes are not a node that was measured. Each must be like "
+        "{count} of the plan's {total} nodes were not measured. Each must be like "
         "its site's, with the same devices, folders and drivers. Their pods stay Pending until you "
         "give such nodes the label {label}."
     ),
@@ -31,6 +32,10 @@ _TEXTS = {
     "unknown_config": (
         "The device plugin's config {names} is not written, since its mode only names it."
     ),
+    "no_servers": (
+        "{count} of the plan's {total} cards get no Deployment or Service, since their servers' "
+        "commands are not known. For the first, that is because of this: {why}."
+    ),
     "left_out": (
         "A private value also stands where Kubernetes cannot take it from a Secret. Replace {mark} "
         "in the files."
@@ -38,10 +43,6 @@ _TEXTS = {
     "batch_size": (
         "the table's batch sizes and numbers of MPS processes are not deployed, since they are "
         "settings of the server that the table was measured with."
-    ),
-    "no_servers": (
-        "no Deployment or Service is written for some or all of these cards, since their servers' "
-        "commands are not known ({why})."
     ),
     "flags_not_measured": (
         "the figures come from a table or an import, so these flags were not measured here. They "
@@ -102,8 +103,12 @@ _TEXTS = {
     ),
     "programs": "the command names a file in {folder}, which only a run mounts.",
     "connections": (
-        "the plan spreads requests over the replicas, but a Service spreads connections, and "
-        "evenly. A client that keeps few connections open needs a proxy that balances requests."
+        "the plan spreads requests over the replicas, but a Service spreads connections. A client "
+        "that keeps few connections open needs a proxy that balances requests."
+    ),
+    "unequal_loads": (
+        "the plan gives the replicas unequal loads, but a Service treats them alike, which can "
+        "overload the smaller ones. They need a load balancer with weights."
     ),
     "operator": (
         "the operator of {engine} makes and updates the pods, from a {kind} in place of a "
@@ -135,6 +140,9 @@ def find_differences(
     for service in objects.services:
         for each in (each for pod in service.pods for each in _of_pod(pod, len(service.pods))):
             concerned.setdefault(each, {})[service.named.name] = None
+        loads = [pod.card.planned.mix.instances[pod.tenant.index].load for pod in service.pods]
+        if not math.isclose(min(loads), max(loads), rel_tol=0.01):
+            concerned.setdefault(_difference("unequal_loads"), {})[service.named.name] = None
     named = (x._replace(text=f"{_some(list(names))}: {x.text}") for x, names in concerned.items())
     return [*_of_fleet(nodes, objects, settings), *named]
 
@@ -151,9 +159,12 @@ def _some(names: Sequence[str]) -> str:
 def _of_fleet(
     nodes: Sequence[Node], objects: Objects, settings: NodeSettings
 ) -> Iterator[Difference]:
-    plans = {node: plan for node in nodes if (plan := node.cards[0].plan)}
+    plans = {node: plan for node in nodes if (plan := node.plan)}
     if unknown := [node for node in plans if not node.hostname]:
         yield _difference("other_nodes", count=len(unknown), total=len(nodes), label=NODE_LABEL)
+    mixes = [card.planned for node in nodes for card in node.cards]
+    if whys := [each.why_no_plan.rstrip(".") for each in mixes if not each.plan]:
+        yield _difference("no_servers", count=len(whys), total=len(mixes), why=whys[0])
     places = [(plan.site.kubernetes_conn_id, plan.site.namespace) for plan in plans.values()]
     if len(set(places)) > 1:
         yield _difference("several_sites", namespace=places[0][1])
@@ -169,7 +180,6 @@ def _of_mix(planned: PlannedMix, fingerprints: Fingerprints) -> Iterator[Differe
     if any(each.batch or each.processes for each in replicas):
         yield _difference("batch_size")
     if not plan:
-        yield _difference("no_servers", why=planned.why_no_plan.rstrip("."))
         return
     if not planned.has_site:
         yield _difference("flags_not_measured")
@@ -192,7 +202,7 @@ def _of_card(card: Card, plan: RunPlan) -> Iterator[Difference]:
     """Yield the ways in which a card's tenants get their device otherwise than in a run."""
     tenant, node = plan.tenants[0], card.node
     is_attached, is_pinned = named_gpus(plan, tenant), tenant.grant.pinned and node.hostname
-    if card.planned.named_instances:
+    if card.planned.named_instances and card.planned.has_site:
         yield _difference("instances_by_plugin")
     if needs_instance(tenant):
         yield _difference("instances_to_fill", mark=INSTANCE_PLACEHOLDER)

@@ -51,7 +51,10 @@ def deployment_files(
     objects, settings = build_objects(nodes), node_settings(nodes)
     if not (objects.services or settings.config_maps):
         why = nodes[0].cards[0].planned.why_no_plan if nodes else "the plan has no replica"
-        raise InputError(f"deploy: there is nothing to write, since no server is known: {why}")
+        raise InputError(
+            f"deploy: no server's command is known, so nothing is written: {why}. A plan from your "
+            "own runs, such as one of size_fleet, can be deployed"
+        )
     namespace = next((x.pods[0].plan.site.namespace for x in objects.services), None)
 
     files = {"cards.yaml": _yaml(objects.shared)} if objects.shared else {}

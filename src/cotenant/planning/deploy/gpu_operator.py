@@ -49,7 +49,7 @@ def node_settings(nodes: Sequence[Node]) -> NodeSettings:
     """Return what sets each node up for the mode of its cards."""
     settings = NodeSettings({}, {}, {}, [])
     for node in nodes:
-        plan = node.cards[0].plan
+        plan = node.plan
         labels = {NODE_LABEL: node.label} if node.is_labelled and plan else {}
         if plan and plan.node.plugin and "plugin" in plan.site.may_change:
             labels |= plan.site.plugins.get(plan.node.plugin, {})
@@ -92,7 +92,7 @@ def _mig_layout(node: Node) -> tuple[str, list[dict[str, Any]]]:
         {"devices": devices, "mig-enabled": True, "mig-devices": dict(Counter(profiles))}
         for profiles, devices in slots.items()
     ]
-    plan, unused = node.cards[0].plan, list(range(len(node.cards), node.size))
+    plan, unused = node.plan, list(range(len(node.cards), node.size))
     # Under the single strategy, which fixes what a node advertises, all its GPUs must be alike.
     if plan and plan.node.advertises:
         profile = node.cards[0].planned.mig_profiles[0]

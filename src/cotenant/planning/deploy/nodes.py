@@ -17,6 +17,7 @@ from cotenant.common.errors import InputError
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.params import PROBE_PARAMS
 from cotenant.config.secrets import is_credential, redacted
+from cotenant.config.templates import Mode
 from cotenant.planning.cards import site_for_card
 from cotenant.planning.sizing.demand import Demand
 from cotenant.planning.sizing.layout import Mix
@@ -70,6 +71,11 @@ class Node:
     # Whether pods find it by NODE_LABEL, and not by its name.
     is_labelled: bool = True
     cards: list["Card"] = field(default_factory=list)
+
+    @property
+    def plan(self) -> RunPlan | None:
+        """The plan of a run on its first card, which needs the same of the node as the others."""
+        return self.cards[0].plan
 
     @property
     def name(self) -> str:
@@ -152,6 +158,9 @@ def _plan_mix(catalogue: Catalogue, demands: Sequence[Demand], mix: Mix) -> Plan
         params["services"] = [{"model": model} | service for model, service in pairs]
         if batches := [each.replica.batch for each in mix.instances if each.replica.batch]:
             params.setdefault("concurrency", [max(batches)])
+    if mix.card.mode not in (mode.name for mode in catalogue.readable(Mode)):
+        why = f"the figures are of {mix.card.mode!r:.80}, which is none of cotenant's modes"
+        return PlannedMix(mix, None, why)
     try:
         site = site_for_card(mix.card.device)
         params["site"] = site.name

@@ -175,7 +175,7 @@ def _needs(nodes: Sequence[Node]) -> Iterator[str]:
                 yield "for unlike MIG instances on one node, the GPU Operator's mig.strategy=mixed"
             continue
         if plan.node.plugin:
-            yield f"for {plan.mode.name}, the device plugin or driver {plan.node.plugin}"
+            yield f"for {plan.mode.name}, the device plugin or DRA driver `{plan.node.plugin}`"
         if plan.node.plugin_config == WHOLE_GPUS:
             yield f"for {plan.mode.name}, no time-slicing or MPS in the node's device plugin"
         if plan.on_gpu and plan.site.device.mig_profiles and not plan.node.mig_profiles:

@@ -300,11 +300,27 @@ def test_a_plan_from_a_table_has_what_can_be_known():
     served, unknown = from_table("qwen3-4b"), from_table("resnet50")
     assert main_of(pods_of(served)["one"])["resources"]["limits"] == {"nvidia.com/mig-3g.20gb": "1"}
     assert {"flags_not_measured", "batch_size", "other_nodes"} <= set(served.codes)
-    assert unknown.codes == ["batch_size", "no_servers"]
+    assert unknown.codes == ["no_servers", "batch_size"]
     assert not any(name.startswith("services/") for name in unknown.files)
     assert config_of(unknown, "mig-layouts") == config_of(served, "mig-layouts")
     with pytest.raises(InputError, match="resnet50"):
         from_table("resnet50", "hami")
+
+
+def test_figures_of_a_mode_that_is_not_known_here_are_refused_with_its_name():
+    demands, [planned] = usual_plan("hami")
+    card = planned.card.model_copy(update={"mode": "sm_shares", "basis": "imported", "device": "X"})
+    with pytest.raises(InputError, match="sm_shares"):
+        files_of(demands, [planned.model_copy(update={"card": card})])
+
+
+def test_replicas_with_unequal_loads_are_said_to_need_weights():
+    large, small = (mix("mig", TWO, [share]) for share in (0.5, 0.3))
+    assert "unequal_loads" not in files_of(TWO, [large, small]).codes
+    small = small.model_copy(
+        update={"instances": [small.instances[0].model_copy(update={"load": 1})]}
+    )
+    assert "unequal_loads" in files_of(TWO, [large, small]).codes
 
 
 def test_a_plan_past_the_limit_is_refused():
