@@ -18,6 +18,7 @@ RUN_MODE_TASK = "run_mode"
 RETRIES_KEY = "retries"
 # In the conf of a study's run: the map index of the study's task that waits for it.
 TURN_KEY = "study_turn"
+ACTIVE_STATES = ["queued", "running"]
 ENDED_STATES = {"success", "failed", "skipped", "upstream_failed", "removed"}
 
 
@@ -29,8 +30,7 @@ def given_params(context: Context) -> dict[str, Any]:
 
 def is_active(context: Context, dag_id: str, dag_run_id: str) -> bool:
     """Tell whether a DAG run is queued or running."""
-    states = ["queued", "running"]
-    return context["ti"].get_dr_count(dag_id, run_ids=[dag_run_id], states=states) > 0
+    return context["ti"].get_dr_count(dag_id, run_ids=[dag_run_id], states=ACTIVE_STATES) > 0
 
 
 def task_states(context: Context) -> dict[str, str | None]:

@@ -1,30 +1,47 @@
 """Lets a task wait for a DAG run that it has triggered, without holding a worker for long."""
 
+import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
-from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator
-from airflow.providers.standard.triggers.external_task import DagStateTrigger
 from airflow.sdk.exceptions import AirflowRescheduleException
+from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from cotenant.common.retry import wait_until
+from cotenant.orchestration.task_context import ACTIVE_STATES
 
 logger = logging.getLogger(__name__)
 # How long a task holds a worker while a DAG run is ending, and how long it then leaves it free.
 _WAIT_S = 20
 _PAUSE = timedelta(seconds=5)
+_POLL_S = 2
 
 
-def defer_until_ended(operator: TriggerDagRunOperator, dag_run_id: str) -> None:
-    """Defer the operator until this run of its DAG has ended. It goes on in `execute_complete`."""
-    trigger = DagStateTrigger(
-        dag_id=operator.trigger_dag_id,
-        states=[*operator.allowed_states, *operator.failed_states],
-        run_ids=[dag_run_id],
-        poll_interval=operator.poke_interval,
-    )
-    operator.defer(trigger=trigger, method_name="execute_complete")
+class RunGoneTrigger(BaseTrigger):
+    """Fires when a DAG run is neither queued nor running.
+
+    Airflow's own trigger waits for a final state, which a DAG run that was deleted never gets.
+    """
+
+    def __init__(self, awaited_dag_id: str, awaited_run_id: str) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.awaited_dag_id, self.awaited_run_id = awaited_dag_id, awaited_run_id
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        names = ("awaited_dag_id", "awaited_run_id")
+        return f"{__name__}.{type(self).__name__}", {name: getattr(self, name) for name in names}
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        while await asyncio.to_thread(self._is_active):
+            await asyncio.sleep(_POLL_S)
+        yield TriggerEvent(self.awaited_run_id)
+
+    def _is_active(self) -> bool:
+        dag_id, run_ids = self.awaited_dag_id, [self.awaited_run_id]
+        return RuntimeTaskInstance.get_dr_count(dag_id, run_ids=run_ids, states=ACTIVE_STATES) > 0
 
 
 def reschedule_until(condition: Callable[[], bool], awaited: str) -> None:

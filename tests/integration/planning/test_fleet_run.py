@@ -1,5 +1,6 @@
 """A run of `size_fleet` in the warehouse: its studies, its stored plan, its end and its readers."""
 
+from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
@@ -9,6 +10,9 @@ from cotenant.jobs.janitor import Janitor
 from cotenant.orchestration.dags.janitor import clear_nodes_and_rows
 from cotenant.planning.fleet_run.request import FleetRequest
 from cotenant.planning.fleet_run.steps import StoredFleet
+from cotenant.study.store.studies import open_study
+from tests.integration.jobs.test_interruptions import on_a_busy_host
+from tests.support.fake_cluster import FakeCluster
 from tests.support.report_routes import routes
 
 NAME = "<script>alert({{ 7 * 7 }})</script>"
@@ -68,7 +72,11 @@ def test_the_janitor_fails_a_dead_fleet_and_stops_its_study(fleet, catalogue, st
     plan(fleet, catalogue)
     (events := events_of_study(fleet)).begin()
     study = (events.dag_id, events.dag_run_id)
-    clear_nodes_and_rows(Janitor(catalogue, fleet.engine, None, lambda *run: run == study))
+
+    def connect(_site):
+        return FakeCluster()
+
+    clear_nodes_and_rows(Janitor(catalogue, fleet.engine, connect, lambda *run: run == study))
     assert (stored()["status"], was_stopped(fleet.engine, *study)) == ("failed", True)
 
 
@@ -82,3 +90,13 @@ def test_its_report_needs_the_right_to_read_its_own_dag(state, fleet, catalogue)
             assert get(each, "compare_modes").status_code == 403
         assert fleet.fleet_id.hex[:8] in get("/").text
         assert fleet.fleet_id.hex[:8] not in get("/", "compare_modes").text
+
+
+def test_a_run_that_a_busy_host_spoiled_is_tried_once_more(fleet, catalogue, engine):
+    [first] = plan(fleet, catalogue).studies
+    slot = {"position": 1, "round": 1, "arm": first.runs[0].name}
+    slot |= {"dag_id": "bench_cpu_quota", "dag_run_id": "manual"}
+    open_study(engine, uuid4(), fleet.last_study().dag_run_id, {"compare_arms": False}, [slot])
+    on_a_busy_host(engine, SimpleNamespace(id=uuid4(), ending=Ending()))
+    assert plan(fleet, catalogue).studies == [first]
+    assert plan(fleet, catalogue).failure

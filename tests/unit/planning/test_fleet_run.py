@@ -36,8 +36,10 @@ def verifying_first_card(cards, given_up):
     return FleetPlan([], [needed(cards[0].mode)], "verify", "predicted")
 
 
-def decided(plan_on, *tried, modes=("a", "b"), packings=0, why_refused=lambda _: None):
-    history = History(tried, packings)
+def decided(
+    plan_on, *tried, modes=("a", "b"), packings=0, mixes_left=0, why_refused=lambda _: None
+):
+    history = History(tried, packings, mixes_left)
     return next_studies(plan_on, list(map(card, modes)), [], history, why_refused, max_repacks=1)
 
 
@@ -53,7 +55,9 @@ def modes_to_run(decision):
         (StudyState(is_active=True, was_stopped=True), "wait", "wait"),
         (StudyState(was_stopped=True), "start", "stop"),
         (StudyState(is_in_airflow=False, is_stored=False), "start", "start"),
-        (StudyState(is_in_airflow=False, was_stopped=True), "plan", "plan"),
+        (StudyState(is_in_airflow=False, was_stopped=True), "plan", "stop"),
+        (StudyState(is_in_airflow=False, is_stored=False, was_stopped=True), "start", "stop"),
+        (StudyState(is_in_airflow=False), "plan", "plan"),
     ],
 )
 def test_no_study_starts_twice_and_only_clearing_resumes_a_stopped_one(state, first_try, later_try):
@@ -77,6 +81,16 @@ def test_a_mix_that_was_tried_in_vain_costs_its_card_type(failure):
     for text in (" ".join(going_on.notes), ended.failure):
         assert "chat" in text
         assert (failure or "no result") in text
+
+
+def test_a_mix_that_other_work_spoiled_is_run_once_more_and_keeps_its_card_type():
+    spoiled = TriedRun(needed("a"), "the machine was busy", was_disturbed=True)
+    [study] = decided(verifying_first_card, spoiled, packings=2).studies
+    assert (study.runs, study.packing) == ([spoiled.run], 2)
+    ended = decided(verifying_first_card, spoiled, spoiled)
+    assert (ended.studies, spoiled.failure in ended.failure) == ((), True)
+    crashed = TriedRun(spoiled.run, "crash")
+    assert modes_to_run(decided(verifying_first_card, spoiled, crashed)) == ["b"]
 
 
 def test_a_failed_profile_is_given_up_and_its_card_type_is_kept():
@@ -108,6 +122,23 @@ def test_packing_again_is_bounded_and_the_failure_names_the_miss():
     assert "chat missed 500 ms" in ended.failure
 
 
+@pytest.mark.parametrize(("is_stable", "sizes"), [(True, [32, 32, 6]), (False, [32, 32])])
+def test_max_repacks_bounds_a_plan_whose_mixes_take_several_studies(is_stable, sizes):
+    tried, ran, last = [], [], {}
+
+    def plan_on(*_):
+        rates = range(len(tried), 70 + (0 if is_stable else len(tried)))
+        runs = [needed("a", rate=rate) for rate in rates]
+        return FleetPlan([], runs, "verify" if runs else None, "predicted" if runs else "verified")
+
+    while (found := decided(plan_on, *tried, **last)).studies and len(ran) < 9:
+        study = found.studies[0]
+        tried += [TriedRun(run, None) for run in study.runs]
+        ran.append(len(study.runs))
+        last = {"packings": study.packing, "mixes_left": study.runs_left}
+    assert (ran, found.failure is None) == (sizes, is_stable)
+
+
 def test_more_runs_than_a_study_takes_are_split():
     runs = [needed("a", name=f"run{rate}", rate=rate) for rate in range(1, 41)]
     studies = decided(lambda *_: FleetPlan([], runs, "profile", None)).studies
@@ -135,6 +166,17 @@ def test_with_no_stored_run_one_study_profiles_the_modes_that_can_run(catalogue)
     assert all(any(word in note for note in found.notes) for word in ("mig", "no such plugin"))
 
 
+def test_a_cluster_without_nvidias_plugin_profiles_a_whole_gpu_by_its_uuid(catalogue):
+    services = [CHAT | {"model": "qwen3-4b"}]
+    request = request_for(site="example-gpu", modes=["exclusive", "hami"], services=services)
+
+    def find_gaps(plan):
+        return ["no such plugin"] * (plan.node.plugin == "nvidia")
+
+    [study] = decide(catalogue, request, [], History(), find_gaps).studies
+    assert [(run.mode, run.params["attach"]) for run in study.runs] == [("exclusive", "uuid")]
+
+
 @pytest.mark.parametrize(("slowdown_of_mixes", "is_verified"), [(1, True), (1000, False)])
 def test_the_loop_profiles_and_then_verifies_or_names_the_service_that_misses(
     catalogue, slowdown_of_mixes, is_verified
@@ -158,6 +200,15 @@ def test_the_loop_profiles_and_then_verifies_or_names_the_service_that_misses(
         assert all(words in found.failure for words in ("chat", "500 ms"))
 
 
+@pytest.mark.parametrize("tokens", [30_000, 100_000])
+def test_a_service_that_no_card_can_hold_ends_it_before_the_others_are_profiled(catalogue, tokens):
+    huge = CHAT | {"name": "huge", "model": "qwen3-4b", "input_tokens": tokens}
+    services = [CHAT | {"model": "qwen3-4b"}, huge]
+    request = request_for(site="example-gpu", modes=["hami", "mig"], services=services)
+    found = decide(catalogue, request, [], History())
+    assert (found.studies, "huge" in found.failure) == ((), True)
+
+
 def test_a_demand_may_exceed_one_device_and_is_stored_whole():
     request = request_for(services=[CHAT | {"count": 500, "rate": 9000, "isolation": "crashes"}])
     assert (request.demands[0].count, request.demands[0].isolation) == (500, "crashes")
@@ -172,6 +223,7 @@ def test_a_demand_may_exceed_one_device_and_is_stored_whole():
         ({"services": [CHAT | {"model": None}]}, "model"),
         ({"services": [CHAT] * (MAX_FLEET_SERVICES + 1)}, str(MAX_FLEET_SERVICES)),
         ({"services": "/etc/services.yaml"}, "unknown file of services"),
+        ({"services": [CHAT, CHAT | {"name": "typo", "engine": "vlm"}]}, "typo.*vllm"),
         ({"site": "example, example-gpu"}, "CPU and GPU"),
         ({"price_per_hour": "1,5"}, "price_per_hour"),
         ({"modes": "cpu_qouta"}, "cpu_quota"),

@@ -193,11 +193,15 @@ class RunRow:
                 return None
         return ending.cut_off or ending.disturbed or "Other work on the device has spoiled a point"
 
-    def _is_disturbed(self, connection: Connection) -> bool:
+    def is_disturbed(self) -> bool:
         """Tell whether any of the run's points is excluded because another program used the device.
 
         Points that a later attempt has superseded do not count.
         """
+        with self._engine.connect() as connection:
+            return self._is_disturbed(connection)
+
+    def _is_disturbed(self, connection: Connection) -> bool:
         flagged = points.c.flags.has_any(array(sorted(OTHER_WORK_FLAGS)))
         current = select(points.c.point_id).filter_by(run_id=self._run_id, superseded=False)
         return connection.scalar(current.where(flagged).limit(1)) is not None

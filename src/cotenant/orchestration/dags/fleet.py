@@ -8,7 +8,7 @@ the planner only when they run, since parsing a DAG should not pay for SciPy, Nu
 import logging
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator
 from airflow.sdk import DAG, Context, get_current_context, task
@@ -23,9 +23,14 @@ from cotenant.orchestration.form import fleet_form, with_form
 from cotenant.orchestration.life_cycle import operator_of
 from cotenant.orchestration.modes import catalogue_for_parsing
 from cotenant.orchestration.resuming import ending_of, monitored, validating
-from cotenant.orchestration.stopping import Stopped, interruptions_of
-from cotenant.orchestration.task_context import fail_without_retry, given_params, is_active
-from cotenant.orchestration.waiting import defer_until_ended, reschedule_until
+from cotenant.orchestration.stopping import STUDY_DELETED, Stopped, interruptions_of
+from cotenant.orchestration.task_context import (
+    ACTIVE_STATES,
+    fail_without_retry,
+    given_params,
+    is_active,
+)
+from cotenant.orchestration.waiting import RunGoneTrigger, reschedule_until
 from cotenant.study.store.studies import study_of_dag_run
 
 if TYPE_CHECKING:
@@ -48,11 +53,13 @@ class PlanFleetOperator(TriggerDagRunOperator):
         # Clearing a task raises its `max_tries`, so this is true for the first try after that.
         self._go_on(context, was_cleared=ti.try_number - 1 == ti.max_tries - _TASK_RETRIES)
 
-    def execute_complete(self, context: Context, event: tuple[str, dict[str, Any]]) -> None:
-        """Go on after the study for which the task had deferred has ended."""
-        self._go_on(context, was_cleared=False)
+    def execute_complete(self, context: Context, event: object) -> None:
+        """Go on after the study for which the task had deferred has begun, ended or gone."""
+        self._go_on(context, has_deferred=True)
 
-    def _go_on(self, context: Context, was_cleared: bool) -> None:
+    def _go_on(
+        self, context: Context, was_cleared: bool = False, has_deferred: bool = False
+    ) -> None:
         """Wait for a study or start one, which defers the task, or else end it."""
         from cotenant.planning.fleet_run.next_step import action_after
 
@@ -62,9 +69,11 @@ class PlanFleetOperator(TriggerDagRunOperator):
             if was_cleared:
                 fleet.row.reopen()
             last = fleet.last_study()
-            action = action_after(_state_of(context, last) if last else None, was_cleared)
+            state = _state_of(context, last, has_deferred) if last else None
+            action = action_after(state, was_cleared)
             if action == "stop":
-                interruptions_of(context["dag_run"]).note("stopped", "Its study was stopped")
+                cause = "Its study was stopped" if state and state.is_in_airflow else STUDY_DELETED
+                interruptions_of(context["dag_run"]).note("stopped", cause)
                 raise Stopped
             if action == "plan":
                 last = _plan(context, fleet)
@@ -77,7 +86,8 @@ class PlanFleetOperator(TriggerDagRunOperator):
                 _require_startable(context)
             self.conf = last.study.conf(fleet.request().params.rounds)
         if action == "wait":
-            defer_until_ended(self, last.dag_run_id)
+            trigger = RunGoneTrigger(STUDY_DAG_ID, last.dag_run_id)
+            self.defer(trigger=trigger, method_name="execute_complete")
         self.trigger_run_id = last.dag_run_id
         super().execute(context)
 
@@ -93,6 +103,8 @@ def build_fleet_dag() -> DAG:
             logical_date=None,
             wait_for_completion=True,
             deferrable=True,
+            # Airflow's trigger thus hands back at once, and `RunGoneTrigger` does the waiting.
+            allowed_states=[*ACTIVE_STATES, "success"],
             poke_interval=2,
             # Clearing this task clears a study that was stopped, which then runs what it lacks.
             reset_dag_run=True,
@@ -150,16 +162,21 @@ def _plan(context: Context, fleet: "StoredFleet") -> "RecordedStudy | None":
     return fleet.last_study()
 
 
-def _state_of(context: Context, recorded: "RecordedStudy") -> "StudyState":
-    """Return what Airflow and the warehouse know about one of the fleet's studies."""
+def _state_of(context: Context, recorded: "RecordedStudy", was_awaited: bool) -> "StudyState":
+    """Return what Airflow and the warehouse know about one of the fleet's studies.
+
+    One that was deleted while the task waited for it counts as stopped.
+    """
     from cotenant.planning.fleet_run.next_step import StudyState
 
     dag_run_id, warehouse = recorded.dag_run_id, services.connect_warehouse()
+    is_in_airflow = context["ti"].get_dr_count(STUDY_DAG_ID, run_ids=[dag_run_id]) > 0
+    was_deleted = was_awaited and not is_in_airflow
     return StudyState(
-        is_in_airflow=context["ti"].get_dr_count(STUDY_DAG_ID, run_ids=[dag_run_id]) > 0,
+        is_in_airflow=is_in_airflow,
         is_active=is_active(context, STUDY_DAG_ID, dag_run_id),
         is_stored=study_of_dag_run(warehouse, dag_run_id) is not None,
-        was_stopped=was_stopped(warehouse, STUDY_DAG_ID, dag_run_id),
+        was_stopped=was_deleted or was_stopped(warehouse, STUDY_DAG_ID, dag_run_id),
     )
 
 

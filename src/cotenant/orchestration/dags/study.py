@@ -11,6 +11,7 @@ from typing import Any
 from uuid import UUID
 
 from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator
+from airflow.providers.standard.triggers.external_task import DagStateTrigger
 from airflow.sdk import DAG, Context, get_current_context, task
 from airflow.sdk.exceptions import (
     AirflowException,
@@ -45,7 +46,7 @@ from cotenant.orchestration.task_context import (
     given_params,
     is_active,
 )
-from cotenant.orchestration.waiting import defer_until_ended, reschedule_until
+from cotenant.orchestration.waiting import reschedule_until
 from cotenant.study.plan.build import Slot, describe_device_time, estimate_study, plan_study
 from cotenant.study.plan.next_step import (
     RunState,
@@ -153,7 +154,13 @@ class RunModeOperator(TriggerDagRunOperator):
             case "start_run":
                 self._start_run(context, step.dag_run_id)
             case "wait_for_run":
-                defer_until_ended(self, step.dag_run_id)
+                trigger = DagStateTrigger(
+                    dag_id=self.trigger_dag_id,
+                    states=[*self.allowed_states, *self.failed_states],
+                    run_ids=[step.dag_run_id],
+                    poll_interval=self.poke_interval,
+                )
+                self.defer(trigger=trigger, method_name="execute_complete")
             case "wait_for_turn":
                 # A deferred task would keep the study's one running slot from the earlier task.
                 raise AirflowRescheduleException(datetime.now(UTC) + _TURN_POLL)

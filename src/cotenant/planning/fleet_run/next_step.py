@@ -3,9 +3,11 @@
 The decisions here are pure, and the operator only gathers facts and acts.
 """
 
+import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
@@ -25,6 +27,8 @@ from cotenant.planning.sweep import Outcome
 from cotenant.study.plan.build import FindGaps
 
 Stage = Literal["profile", "verify"]
+# Plans on these card types, and without waiting for these runs.
+_PlanOn = Callable[[Sequence[CardType], Sequence[NeededRun]], FleetPlan]
 _MOST_NAMED = 5
 _NO_USABLE_RESULT = "it ran, but gave no result on which a plan may rest; its report says why"
 
@@ -34,7 +38,9 @@ class FleetStudy(Model):
 
     stage: Stage
     runs: list[NeededRun]
-    # How many more runs the plan lacked, for which the study had no room.
+    # The number of the packing whose mixes it verifies, from 1. It is 0 for profiles.
+    packing: int = 0
+    # How many more untried runs the plan lacked, for which the study had no room.
     runs_left: int = 0
 
     def conf(self, rounds: int) -> dict[str, Any]:
@@ -64,12 +70,12 @@ def action_after(
         return "plan"
     if last.is_active:  # Starting it again would clear it, and throw its work away.
         return "wait"
+    if last.was_stopped and not was_cleared:
+        return "stop"
     if not last.is_in_airflow:
         # Either it was deleted, or the task died just before it could trigger the study.
         return "plan" if last.is_stored else "start"
-    if last.was_stopped:
-        return "start" if was_cleared else "stop"
-    return "plan"
+    return "start" if last.was_stopped else "plan"
 
 
 class TriedRun(NamedTuple):
@@ -77,14 +83,17 @@ class TriedRun(NamedTuple):
 
     run: NeededRun
     failure: str | None
+    # Whether other work on the device has spoiled it, which says nothing against its mode.
+    was_disturbed: bool = False
 
 
 class History(NamedTuple):
     """What a fleet has run since it was triggered or last cleared."""
 
     tried: Sequence[TriedRun] = ()
-    # The packings whose mixes have all been tried.
+    # The `packing` and the `runs_left` of its last study that verified mixes.
     packings: int = 0
+    mixes_left: int = 0
 
 
 class Decision(NamedTuple):
@@ -129,54 +138,55 @@ def decide(
             given_up,
         )
 
-    def why_refused(run: NeededRun) -> str | None:
+    # Each plan asks for most of the runs of the one before, and the cluster is slow to answer.
+    @cache
+    def refusal(mode: str, params_json: str) -> str | None:
         try:
-            return "; ".join(find_gaps(plan_run(catalogue, run.mode, run.params))) or None
+            return "; ".join(find_gaps(plan_run(catalogue, mode, json.loads(params_json)))) or None
         except InputError as error:
             return str(error)
+
+    def why_refused(run: NeededRun) -> str | None:
+        return refusal(run.mode, json.dumps(run.params))
 
     return next_studies(plan_on, cards, left_out, history, why_refused, params.max_repacks)
 
 
 def next_studies(
-    plan_on: Callable[[Sequence[CardType], Sequence[NeededRun]], FleetPlan],
+    plan_on: _PlanOn,
     cards: Sequence[CardType],
     left_out: Sequence[str],
     history: History,
     why_refused: Callable[[NeededRun], str | None],
     max_repacks: int,
 ) -> Decision:
-    """Return the first plan that asks only for runs which can be had, with the studies of those.
-
-    No run is tried twice. `plan_on(cards, given_up)` first gets the chance to do without such a
-    run, as it can with one of several profiles. If it cannot, the run's card type is left out.
-    """
-    given_up: list[TriedRun] = []
-    dropped: list[str] = []
-    plan = FleetPlan([], [], None, None)
-    while cards:
-        plan = plan_on(cards, [each.run for each in given_up])
-        if lost := [run for run in plan.needed_runs if _find(given_up, run)]:
-            needing = _cards_that_need(lost[0], cards)
-            cards = [card for card in cards if card not in needing]
-            dropped += [f"Left out {card.name}, which lacks a run that failed." for card in needing]
-        elif found := list(_unobtainable(plan.needed_runs, history.tried, why_refused)):
-            given_up += found
-        else:
-            break
-    failed = [each for each in history.tried if each.failure and not _find(given_up, each.run)]
+    """Return the first plan that asks only for runs which can be had, with the studies of those."""
+    plan, usable, given_up = _obtainable_plan(plan_on, cards, history.tried, why_refused)
+    dropped = [f"Left out {c.name}, for which a run is lacking." for c in cards if c not in usable]
+    spoiled = [each for run in plan.needed_runs for each in _tries_of(run, given_up)]
+    last_tries = (e for e in history.tried if e is _tries_of(e.run, history.tried)[-1])
+    failed = [each for each in last_tries if each.failure and not _tries_of(each.run, given_up)]
     problems = _describe([*given_up, *failed])
     standing = Decision(plan.outcomes, [*left_out, *dropped, *problems])
-    if not cards:
+    # A packing goes on for as long as it has no more mixes to try than its last study left over.
+    untried = [run for run in plan.needed_runs if not _tries_of(run, history.tried)]
+    packing = history.packings + (len(untried) > history.mixes_left)
+    if not usable:
         failure = ["No sharing mode is left to plan with.", *(problems or left_out)[:_MOST_NAMED]]
-    elif plan.stage == "verify" and history.packings > max_repacks:
+    elif spoiled:
+        opening = "Other work keeps spoiling a mix. Clear this DAG run when the device is quiet."
+        failure = [opening, *_describe(spoiled)[:_MOST_NAMED]]
+    elif plan.stage == "verify" and packing > max_repacks + 1:
         opening = (
             f"The plan is not verified, and max_repacks ({max_repacks}) allows no further try."
         )
         causes = [*(f"{miss}." for miss in reversed(plan.misses)), *problems]
         failure = [opening, *causes[:_MOST_NAMED]]
+    elif impossible := _why_impossible(plan):
+        failure = [f"There is no plan: {impossible}.", *problems[:_MOST_NAMED]]
     elif plan.stage:
-        return standing._replace(studies=list(_studies(plan.stage, plan.needed_runs)))
+        blank = FleetStudy(stage=plan.stage, runs=[], packing=packing * (plan.stage == "verify"))
+        return standing._replace(studies=list(_studies(blank, plan.needed_runs, untried)))
     elif plan.label == "verified":
         return standing
     else:
@@ -184,15 +194,56 @@ def next_studies(
     return standing._replace(failure=" ".join(failure))
 
 
+def _obtainable_plan(
+    plan_on: _PlanOn,
+    cards: Sequence[CardType],
+    tried: Sequence[TriedRun],
+    why_refused: Callable[[NeededRun], str | None],
+) -> tuple[FleetPlan, Sequence[CardType], list[TriedRun]]:
+    """Return a plan, the card types that are left to it, and the runs that cannot be had.
+
+    The plan first gets the chance to do without such a run, as it can with one of several profiles.
+    If it cannot, the run's card type is left out, unless it is other work that has spoiled the run.
+    """
+    plan, given_up = FleetPlan([], [], None, None), list[TriedRun]()
+    while cards:
+        plan = plan_on(cards, [each.run for each in given_up])
+        lost = [each for run in plan.needed_runs for each in _tries_of(run, given_up)]
+        if hopeless := [each.run for each in lost if not each.was_disturbed]:
+            useless = _cards_that_need(hopeless[0], cards)
+        elif not lost and (found := list(_unobtainable(plan.needed_runs, tried, why_refused))):
+            given_up += found
+            # Without the unshared card type, a whole device is profiled in a way that needs less.
+            refused = [each.run for each in found if not _tries_of(each.run, tried)]
+            useless = [c for c in cards if c.shares == "whole" and _has_mode_of_any(c, refused)]
+        else:
+            break
+        cards = [card for card in cards if card not in useless]
+    return plan, cards, given_up
+
+
+def _why_impossible(plan: FleetPlan) -> str | None:
+    """Say why no card type can serve all services, if no further profile would change that."""
+    figures = [each.figures for each in plan.outcomes]
+    if any(each["verdict"] != "misses_slo" for each in figures):
+        return None
+    return "; ".join(list(dict.fromkeys(each["reason"] for each in figures))[:_MOST_NAMED])
+
+
+def _has_mode_of_any(card: CardType, runs: Sequence[NeededRun]) -> bool:
+    """Tell whether a card type has the mode and the site of any of these runs."""
+    return any((run.mode, run.params["site"]) == (card.mode, card.params["site"]) for run in runs)
+
+
 def _cards_that_need(run: NeededRun, cards: Sequence[CardType]) -> Sequence[CardType]:
     """Return the card types of a run's site and mode. A profile of a whole device serves all."""
     of_site = [card for card in cards if card.params["site"] == run.params["site"]]
-    return [card for card in of_site if card.mode == run.mode] or of_site or cards
+    return [card for card in cards if _has_mode_of_any(card, [run])] or of_site or cards
 
 
-def _find(tried: Sequence[TriedRun], run: NeededRun) -> TriedRun | None:
-    """Return the try of the same run. Names play no part, since each packing numbers its mixes."""
-    return next((e for e in tried if (e.run.mode, e.run.params) == (run.mode, run.params)), None)
+def _tries_of(run: NeededRun, tried: Sequence[TriedRun]) -> list[TriedRun]:
+    """Return the tries of a run. Names play no part, since each packing numbers its mixes."""
+    return [each for each in tried if (each.run.mode, each.run.params) == (run.mode, run.params)]
 
 
 def _unobtainable(
@@ -200,10 +251,14 @@ def _unobtainable(
     tried: Sequence[TriedRun],
     why_refused: Callable[[NeededRun], str | None],
 ) -> Iterator[TriedRun]:
-    """Yield each needed run that has been tried already or cannot start, with the cause."""
+    """Yield each needed run that has been tried already or cannot start, with the cause.
+
+    A run that other work has spoiled gets a second try.
+    """
     for run in needed:
-        if earlier := _find(tried, run):
-            yield TriedRun(run, earlier.failure or _NO_USABLE_RESULT)
+        tries = _tries_of(run, tried)
+        if len(tries) > 1 or (tries and not tries[0].was_disturbed):
+            yield tries[-1]._replace(run=run, failure=tries[-1].failure or _NO_USABLE_RESULT)
         elif why := why_refused(run):
             yield TriedRun(run, f"it cannot start: {why}")
 
@@ -211,7 +266,7 @@ def _unobtainable(
 def _describe(problems: Sequence[TriedRun]) -> list[str]:
     """Return a sentence for each cause for which runs are lacking, with the runs and services."""
     by_cause = defaultdict(list)
-    for run, failure in problems:
+    for run, failure, _ in problems:
         by_cause[f"{run.mode} on {run.params['site']}", str(failure).rstrip(".")].append(run)
     sentences = []
     for (place, cause), runs in by_cause.items():
@@ -222,8 +277,11 @@ def _describe(problems: Sequence[TriedRun]) -> list[str]:
     return sentences
 
 
-def _studies(stage: Stage, runs: list[NeededRun]) -> Iterator[FleetStudy]:
-    """Yield as few studies as can take the runs."""
+def _studies(
+    blank: FleetStudy, runs: list[NeededRun], untried: Sequence[NeededRun]
+) -> Iterator[FleetStudy]:
+    """Yield as few copies of a study as can take the runs."""
     for first in range(0, len(runs), MAX_LISTED_ARMS):
         end = first + MAX_LISTED_ARMS
-        yield FleetStudy(stage=stage, runs=runs[first:end], runs_left=len(runs[end:]))
+        left = sum(run in untried for run in runs[end:])
+        yield blank.model_copy(update={"runs": runs[first:end], "runs_left": left})

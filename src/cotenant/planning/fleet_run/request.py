@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from cotenant.benchmark.plan.services import naming_service
+from cotenant.benchmark.plan.services import complete_services
+from cotenant.benchmark.plan.settings import default_suite
 from cotenant.common.errors import InputError
 from cotenant.common.validation import match_keys
 from cotenant.config.catalogue import Catalogue, default_site
 from cotenant.config.service_files import given_rows
+from cotenant.config.services import Service
 from cotenant.config.site import Site
 from cotenant.config.templates import Mode
 from cotenant.planning.fleet_run.params import MAX_FLEET_SERVICES, FleetParams
@@ -44,10 +46,8 @@ class FleetRequest(NamedTuple):
         for demand, row in zip(demands, rows, strict=True):
             if not demand.model:
                 raise InputError(f"{row.place}: give its `model`")
-            # A site may no longer allow a model of which it has stored runs.
-            with naming_service(demand.label):
-                for site in sites:
-                    catalogue.workload(demand.model, site, demand.kind)
+            for site in sites:
+                _require_valid(catalogue, demand, site, row.place)
         spelled = {"site": [each.name for each in sites], "modes": [each.name for each in modes]}
         return cls(demands, params.model_copy(update=spelled))
 
@@ -69,3 +69,15 @@ class FleetRequest(NamedTuple):
         """The params that were given, in the types that Airflow's own validation expects."""
         services = [each.model_dump(mode="json", exclude_defaults=True) for each in self.demands]
         return {"services": services} | self.params.model_dump(mode="json", exclude_defaults=True)
+
+
+def _require_valid(catalogue: Catalogue, demand: Demand, site: Site, place: str) -> None:
+    """Refuse a service that no run on the site would take, before the others use device time.
+
+    This also holds a model with stored runs to the models that the site allows today.
+    """
+    kind, service = site.device.kind, Service.parse(demand.service_settings, place)
+    try:
+        complete_services(catalogue, [service], {}, default_suite(catalogue, kind), site, kind)
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None

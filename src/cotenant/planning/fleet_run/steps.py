@@ -9,20 +9,22 @@ from uuid import UUID
 
 from sqlalchemy import Engine
 
+from cotenant.benchmark.store.runs import RunRow
 from cotenant.common.validation import Model
 from cotenant.config.catalogue import Catalogue
 from cotenant.config.identity import FLEET_DAG_ID, STUDY_DAG_ID, fleet_study_id
 from cotenant.config.site import Site
 from cotenant.jobs.frozen_files import FrozenFiles
-from cotenant.jobs.interruptions import Ending, ending_of_dag_run, note_stop_of
+from cotenant.jobs.interruptions import Ending, ending_of_dag_run, latest_ending, note_stop_of
 from cotenant.planning.fleet_run.next_step import Decision, FleetStudy, History, TriedRun, decide
 from cotenant.planning.fleet_run.request import FleetRequest
 from cotenant.planning.sizing.configurations import MeasurementSource
+from cotenant.planning.sizing.layout import NeededRun
 from cotenant.planning.store.measurements import latest_measured, read_sources
 from cotenant.planning.store.simulations import SimulationRow
 from cotenant.planning.sweep import Simulation
 from cotenant.study.plan.build import FindGaps
-from cotenant.study.store.studies import runs_of_study, study_of_dag_run
+from cotenant.study.store.studies import SlotRun, runs_of_study, study_of_dag_run
 from cotenant.warehouse.connection import driver_connection, retry_on_disconnect
 from cotenant.warehouse.reading import Reader
 
@@ -94,10 +96,9 @@ class StoredFleet:
         """
         request, recorded = self.request(), self.studies()
         recent = [each for each in recorded if each.clear_number == clear_number]
-        history = History(
-            [tried for each in recent for tried in self._tried(each)],
-            sum(each.study.stage == "verify" and not each.study.runs_left for each in recent),
-        )
+        history = History([tried for each in recent for tried in self._tried(each)])
+        if last := next((e.study for e in reversed(recent) if e.study.stage == "verify"), None):
+            history = history._replace(packings=last.packing, mixes_left=last.runs_left)
         decision = decide(catalogue, request, self._sources(request, recorded), history, find_gaps)
         self.row.replace_outcomes(
             Simulation("size", request.settings, {}, (), decision.outcomes, decision.notes)
@@ -140,12 +141,25 @@ class StoredFleet:
         if study_id is None:
             cause = self._cause(STUDY_DAG_ID, recorded.dag_run_id)
             return [TriedRun(run, f"its study {cause}") for run in recorded.study.runs]
-        failures = {
-            slot.arm: f"{slot.dag_id} {self._cause(slot.dag_id, slot.dag_run_id, slot.failure)}"
-            for slot in runs_of_study(self.engine, study_id)
-            if slot.status != "succeeded"
-        }
-        return [TriedRun(run, failures.get(run.name)) for run in recorded.study.runs]
+        failed = [e for e in runs_of_study(self.engine, study_id) if e.status != "succeeded"]
+        return [
+            self._try_of(run, [slot for slot in failed if slot.arm == run.name])
+            for run in recorded.study.runs
+        ]
+
+    def _try_of(self, run: NeededRun, failed_rounds: Sequence[SlotRun]) -> TriedRun:
+        if not failed_rounds:
+            return TriedRun(run, None)
+        last = failed_rounds[-1]
+        cause = self._cause(last.dag_id, last.dag_run_id, last.failure)
+        return TriedRun(run, f"{last.dag_id} {cause}", all(map(self._was_disturbed, failed_rounds)))
+
+    def _was_disturbed(self, slot: SlotRun) -> bool:
+        """Tell whether a run has failed after other work on its device had spoiled it."""
+        if slot.run_id is None or slot.status != "failed":
+            return False
+        ending = latest_ending(self.engine, slot.run_id)
+        return bool(ending.disturbed) or RunRow(self.engine, slot.run_id).is_disturbed()
 
     def _cause(self, dag_id: str, dag_run_id: str, stored: str | None = None) -> str:
         """Say what became of a DAG run that has not succeeded, beginning with its id."""
