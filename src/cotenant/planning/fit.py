@@ -20,7 +20,7 @@ from cotenant.benchmark.plan.model_copies import is_llamacpp
 from cotenant.benchmark.plan.run_plan import RunPlan, Tenant
 from cotenant.benchmark.plan.serving import CHAT_TEMPLATE_TOKENS, is_gguf, request_tokens
 from cotenant.benchmark.plan.shares import most_concurrency
-from cotenant.benchmark.plan.tenants import with_tenants
+from cotenant.benchmark.plan.tenants import grants_of, with_tenants
 from cotenant.common.errors import InputError
 from cotenant.common.validation import canonical
 from cotenant.config.catalogue import Catalogue
@@ -37,6 +37,8 @@ LEAST_CONTEXT_TOKENS = 2 * CHAT_TEMPLATE_TOKENS
 # A run names each MIG instance by its UUID, where a deployment asks the device plugin for one.
 _MODE_OPTIONS = {"mig": {"attach": "plugin"}}
 _PARALLEL_MODELS = 8
+# The most that a mode gives one tenant: the card, a fraction of it, or one of two equal parts.
+_LARGEST_SHARES = (1.0, 0.99, 0.5)
 
 
 class Question(NamedTuple):
@@ -124,6 +126,7 @@ def fit_models(catalogue: Catalogue, question: Question) -> MemoryFit:
         given["concurrency"] = [question.concurrency]
 
     plan = plan_without_tenants(catalogue.with_site(site), mode.name, given)
+    plan = _with_largest_share(plan) if is_whole else plan
     division = _divide(plan)
     fits = division.reason is None
     models = [_model_fit(division.plan, index) for index in range(plan.params.tenants)]
@@ -215,6 +218,16 @@ def _lengths(context_tokens: int, workload: Workload) -> dict[str, int]:
     return {"input_tokens": context_tokens - CHAT_TEMPLATE_TOKENS - reply, "output_tokens": reply}
 
 
+def _with_largest_share(plan: RunPlan) -> RunPlan:
+    """Give a lone model the largest share that its mode can, since some give no whole card."""
+    for share in _LARGEST_SHARES:
+        params = plan.params.model_copy(update={"share": [share]})
+        with suppress(InputError):
+            next(grants_of(shared := plan.model_copy(update={"params": params})))
+            return shared
+    return plan
+
+
 def _divide(plan: RunPlan) -> _Division:
     """Divide the card as a run would, and check that each tenant has the memory that it needs.
 
@@ -226,7 +239,7 @@ def _divide(plan: RunPlan) -> _Division:
         plan = with_tenants(plan)
     except DoesNotFitError as error:
         if (shortfall_mib := sum(needs_mib) - device.memory_mib) > 0:
-            reason = f"they need {sum(needs_mib)} MiB, and the card has {device.memory_mib}"
+            reason = f"{sum(needs_mib)} MiB are needed, and the card has {device.memory_mib}"
             return _Division(plan, reason, shortfall_mib)
         return _Division(plan, str(error).removeprefix("services: they do not fit, since "), None)
     lacking = dict.fromkeys(
@@ -295,8 +308,13 @@ def _model_fit(plan: RunPlan, index: int) -> ModelFit:
     )
 
 
-def _room(plan: RunPlan, index: int, granted_mib: int) -> int:
-    """Return the most concurrent requests for which a tenant's memory is enough."""
+def _room(plan: RunPlan, index: int, granted_mib: int) -> int | None:
+    """Return the most concurrent requests for which a tenant's memory is enough.
+
+    It is None if the suite does not size the KV cache by the requests, so that any number "fits".
+    """
+    if plan.suite.kv_cache != "for_load" or plan.suite.max_sequences:
+        return None
     return bisect_left(
         range(1, MAX_CONCURRENCY + 1),
         True,

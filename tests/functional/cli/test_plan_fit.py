@@ -73,6 +73,12 @@ def test_each_mode_has_its_own_requests(fit):
     assert first("kai")["pod"]["metadata"]["annotations"] == {"gpu-fraction": "0.5"}
 
 
+@pytest.mark.parametrize(("mode", "share"), [("hami", 1), ("kai", 0.99), ("mps_plugin", 0.5)])
+def test_a_single_model_gets_the_most_that_its_mode_can_give(fit, mode, share):
+    answer = fit(QWEN, "--card", "l40s", "--mode", mode)
+    assert (answer["fits"], answer["models"][0]["share"]) == (True, share)
+
+
 def test_the_context_and_concurrency_size_the_cache(fit):
     answer = fit(QWEN, "--card", "L40S", "--context", 4096, "--concurrency", 10)
     [model] = answer["models"]
@@ -90,6 +96,19 @@ def test_the_room_is_the_most_that_fits(fit):
     assert [(each["weights_mib"], each["share"]) for each in answer["models"]] == [(7673, None)] * 2
     larger = {name for name, card in known_cards().items() if card["memory_mib"] > 46068}
     assert set(answer["fits_on_cards"]) == larger
+
+
+def test_no_room_is_claimed_for_a_cache_that_is_not_sized_by_the_requests(fit):
+    [model] = fit(QWEN, "--card", "l4", "--set", "suite=standard")["models"]
+    assert (model["granted_mib"], model["max_concurrency"]) == (23034, None)
+
+
+def test_the_file_of_a_fleet_is_taken_as_it_is(fit, tmp_path):
+    (file := tmp_path / "fleet.yaml").write_text(
+        f"- {{model: {QWEN}, rate: 1, isolation: crashes}}"
+    )
+    [model] = fit(file, "--card", "l40s")["models"]
+    assert (model["model"], model["concurrency"]) == (QWEN, 32)
 
 
 def test_what_a_run_would_only_try_is_not_said_to_fit(fit):

@@ -15,8 +15,8 @@ from cotenant.common.errors import InputError
 from cotenant.common.text import printable
 from cotenant.common.validation import canonical
 from cotenant.config.catalogue import Catalogue
-from cotenant.config.service_files import SUFFIXES, given_services
-from cotenant.config.services import MAX_CONCURRENCY, Service
+from cotenant.config.service_files import SUFFIXES, given_rows, given_services
+from cotenant.config.services import MAX_CONCURRENCY, MAX_SERVICES, Service
 from cotenant.planning.fit import USUAL_CONCURRENCY, MemoryFit, ModelFit, Question, fit_models
 from cotenant.reporting.formats import (
     Format,
@@ -108,11 +108,15 @@ def fit(
 
 def _read_models(catalogue: Catalogue, words: Sequence[str]) -> list[Service | str]:
     """Return the models that the arguments name, with a file's services in the file's place."""
-    files, models = LocalFiles(Path(), warn), list[Service | str]()
+    files, models = LocalFiles(Path(), warn, is_fleet=True), list[Service | str]()
     for word in words:
         is_file = os.path.exists(word) or word.lower().endswith(SUFFIXES)  # noqa: PTH110 - it never raises.
         if is_file and not os.path.isdir(word):  # noqa: PTH112
-            models += given_services(catalogue, files.resolve({"services": word})["services"])
+            # A fleet's file may ask for isolation, which has no bearing on memory.
+            listed = files.resolve({"services": word})["services"]
+            rows = given_rows(catalogue, listed, MAX_SERVICES)
+            stated = ({k: v for k, v in row.stated.items() if k != "isolation"} for row in rows)
+            models += given_services(catalogue, list(stated))
         else:
             models.append(files.resolve({"model": word})["model"])
     return models
