@@ -5,23 +5,27 @@ from dataclasses import replace
 from uuid import uuid4
 
 import pytest
+import yaml
 
 from cotenant.benchmark.faults.store import FaultRows, TrialResult
 from cotenant.benchmark.faults.verdicts import Harm, Neighbour, Proof
 from cotenant.config.faults import FaultCase
-from cotenant.exchange.bundle.contents import JUDGED, table_file
+from cotenant.exchange.bundle.contents import JUDGED, SETTINGS, table_file
 from cotenant.exchange.bundle.table_files import read_parquet
 from cotenant.exchange.export import export_bundle
 from cotenant.reporting.formats import Format
 from cotenant.reporting.report import PageContext
 from cotenant.reports import study_report
 from cotenant.stack.state import WAREHOUSE_ROLE
+from cotenant.study.plan.build import plan_study
+from cotenant.study.report.content import list_subjects
 from cotenant.study.store.judging import judge
 from cotenant.warehouse.connection import engine_at
 from cotenant.warehouse.reading import connect
 from tests.support.browser import open_browser
 from tests.support.builders import plan
 from tests.support.recorded_mix import SEARCH, SERVICES, record_mix, record_phase
+from tests.support.recorded_study import record_study
 from tests.support.stored_run import HIGH, LOW, StoredAttempt, pair
 
 
@@ -145,3 +149,25 @@ def test_the_page_is_legible_in_a_browser(study_id, analyst, tmp_path):
         assert SEARCH in browser.one("table.services").text
         assert len(browser.all("#services figure svg")) == len(SERVICES)
         browser.check_legible_and_self_contained()
+
+
+def test_arms_that_are_not_compared_are_listed_briefly_and_their_bundle_repeats_them(
+    engine, analyst, catalogue, cotenant, tmp_path
+):
+    chat = {"model": "smollm2-135m", "output_tokens": 4, "share": 0.5}
+    arms = [
+        {"mode": "cpu_quota", "name": f"profile{n}", "services": [chat | {"concurrency": n}]}
+        for n in (1, 2)
+    ]
+    mix = [chat | {"rate": 1, "slo_ttft_ms": 9000, "slo_percentile": 50}]
+    arms.append({"mode": "cpu_quota", "name": "mix1", "services": mix})
+    conf = {"site": "example", "arms": arms, "trials": 1, "duration_s": 10, "compare_arms": False}
+    study_id = record_study(engine, catalogue, conf, record_phase=record_phase)
+    with connect(analyst) as connection:
+        [listed] = (each for each in list_subjects(connection) if each["id"] == study_id)
+    assert [line.split()[0] for line in listed["headlines"]] == ["mix1", "2"]
+    assert cotenant("report", study_id, "--out", tmp_path / "report.html")[0] == 0
+
+    assert export_bundle(engine, study_id, tmp_path / "bundle").problems == []
+    again = plan_study(catalogue, yaml.safe_load((tmp_path / "bundle" / SETTINGS).read_text()))
+    assert (list(again.plans), again.settings["compare_arms"]) == ([a["name"] for a in arms], False)

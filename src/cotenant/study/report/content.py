@@ -19,9 +19,10 @@ from cotenant.probes.findings import ProbeRow, nearest_probes, probes_beside, wi
 from cotenant.reporting.formats import AnyRow
 from cotenant.reporting.report import Caveat
 from cotenant.study.store.facts import read_study
-from cotenant.study.verdict.arms import ONLY_SCENARIO, baseline_names
+from cotenant.study.verdict.arms import baseline_names, with_scenario
 from cotenant.study.verdict.facts import StudyFacts, models_in
 from cotenant.study.verdict.judgement import Judgement
+from cotenant.study.verdict.mixes import WITHOUT_SLO
 from cotenant.warehouse.formulas import fault_verdict_rank_sql
 from cotenant.warehouse.reading import MAX_LISTED, Reader, Row, can_read, rows_of
 
@@ -429,12 +430,14 @@ def _verdict_columns(subject: Row, scenarios: Sequence[Row]) -> Row:
 
     It has no headline or caveat until one of its runs has ended.
     """
+    headlines = [with_scenario(row["scenario"], row["headline"]) for row in scenarios]
+    plain = [each for each in headlines if each.endswith(WITHOUT_SLO)]
+    if len(plain) > 1 and subject["settings"].get("compare_arms") is False:
+        headlines = [each for each in headlines if each not in plain]
+        headlines.append(f"{len(plain)} configurations were {WITHOUT_SLO}")
     return {
         "models": (scenarios and scenarios[0]["models"]) or models_in(subject["settings"]),
-        "headlines": [
-            f"With {row['scenario']}: " * (row["scenario"] != ONLY_SCENARIO) + row["headline"]
-            for row in scenarios
-        ],
+        "headlines": headlines,
         "caveats": list(dict.fromkeys(text for row in scenarios for text in row["caveats"])),
     }
 

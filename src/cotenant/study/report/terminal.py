@@ -20,7 +20,7 @@ from cotenant.reporting.formats import (
 from cotenant.reporting.wording import percent, words
 from cotenant.study.report import services
 from cotenant.study.report.content import FaultRow, StudyContent
-from cotenant.study.verdict.arms import ONLY_SCENARIO, Arm, baselines_of
+from cotenant.study.verdict.arms import Arm, baselines_of, with_scenario
 from cotenant.study.verdict.capacity import attainment
 from cotenant.study.verdict.facts import (
     CHAT_PERCENTILES,
@@ -390,9 +390,8 @@ def _print_advice(report: StudyContent, form: Format) -> None:
         print_note(f"{title} The goal: {goal_in_words(judgement)}", file, "")
     has_scenarios = len(judgement.advice) > 1
     for advice in judgement.advice:
-        scenario = "" if advice.scenario == ONLY_SCENARIO else f"With {advice.scenario}: "
         print(file=file)
-        print_note(scenario + advice.headline, file, "")
+        print_note(with_scenario(advice.scenario, advice.headline), file, "")
         caveats = [caveat.text for caveat in report.caveats if caveat.scenario == advice.scenario]
         for sentence in (*advice.sentences, *caveats):
             print_note(sentence, file)

@@ -250,6 +250,12 @@ def _scenario(run: RunFacts, varying: Sequence[str], more: Sequence[str] = ()) -
     return ", ".join([*parts, *more]) or ONLY_SCENARIO
 
 
+def with_scenario(scenario: str, headline: str) -> str:
+    """Open a headline with its scenario, unless that is the only one or an arm that it names."""
+    names_arm = scenario.startswith("arm=") and scenario.removeprefix("arm=") in headline.split()
+    return headline if names_arm or scenario == ONLY_SCENARIO else f"With {scenario}: {headline}"
+
+
 def baseline_names(study: StudyFacts) -> list[str]:
     """Return the names of the arms that the others are compared with.
 

@@ -58,6 +58,8 @@ _MOST_NAMED = 2
 # The scores are no column of the points. The ranking needs only their values and flags.
 _SCORE = "score"
 
+WITHOUT_SLO = "measured with no SLO to meet."
+
 
 class MixReason(ReasonCode):
     """Why a configuration of services passes a load or not, or is ranked as it is."""
@@ -348,7 +350,7 @@ class MixScenario:
         values = self._places[leader].reason.values
         if not self._has_slo:
             if len(self._mixes) == 1 and not self._absent:
-                return f"{self._label(leader)} was measured with no SLO to meet."
+                return f"{self._label(leader)} was {WITHOUT_SLO}"
             is_clear = answer == "use" and len(candidates) > 1
             return (
                 f"Use {leader.name}, which slows its worst-hit service least."
