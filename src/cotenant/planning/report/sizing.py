@@ -180,7 +180,9 @@ def _packing_safety(row: FleetRow) -> list[str]:
     """Say whether a packed fleet has been verified, and how near its cost is to the optimum."""
     sentences = [f"The plan is {row['label']}."]
     if error_pct := row["error_pct"]:
-        sentences.append(f"Its loads allow for an error of up to {error_pct:.0f}% in its predictions.")
+        sentences.append(
+            f"Its loads allow for an error of up to {error_pct:.0f}% in its predictions."
+        )
     if gap_pct := row["optimality_gap_pct"]:
         return [*sentences, f"It costs at most {gap_pct:.3g}% more than the best possible packing."]
     return [*sentences, "No packing of these replicas costs less."]
