@@ -68,19 +68,6 @@ class Check(NamedTuple):
     # The slowdown nearest to 1 at which the prediction is within the measurement's sampling noise.
     slowdown: float
 
-    @property
-    def error_pct(self) -> float:
-        """The prediction's error, which is negative if it was too low."""
-        return 100 * (self.predicted_ms / self.measured_ms - 1)
-
-
-class Errors(NamedTuple):
-    """The largest errors of one latency on unseen requests, in percent. Negative is too low."""
-
-    median_pct: float
-    # At p99, or with under 500 requests at a lower percentile. None with too few for any.
-    tail_pct: float | None
-
 
 class Seen(NamedTuple):
     """The range of the records behind a fit, beyond which it predicts nothing."""
@@ -169,18 +156,6 @@ class Fit:
     @property
     def model(self) -> LatencyModel | None:
         return self.predictor.model if self.predictor else None
-
-    @property
-    def errors(self) -> dict[str, Errors]:
-        """The largest errors of each latency that was checked: ttft, itl or latency."""
-        errors = {}
-        for name in dict.fromkeys(check.latency for check in self.checks):
-            own = [check for check in self.checks if check.latency == name]
-            errors[name] = Errors(
-                max((check.error_pct for check in own if check.rank == 50), key=abs),
-                max((check.error_pct for check in own if check.rank > 50), key=abs, default=None),
-            )
-        return errors
 
 
 def fit_latency(kind: str, recordings: Sequence[Recording], limits: ServerLimits) -> Fit:

@@ -13,9 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cotenant.benchmark.metrics.request_metrics import within_limits
-from cotenant.config.datasets import MOST_DEVIATIONS, Dataset
 from cotenant.config.services import Slo
-from cotenant.config.traces import MIN_OUTPUT_TOKENS
 from cotenant.planning.latency.fitting import Fit, saturation_rate
 from cotenant.planning.latency.requests import Recording, Requests, ServerLimits, Timings
 from cotenant.study.verdict.facts import Latencies
@@ -59,24 +57,6 @@ class Traffic:
     burstiness: float | None
 
     @classmethod
-    def of_lengths(
-        cls,
-        input_tokens: int,
-        output_tokens: int,
-        burstiness: float | None,
-        dataset: Dataset | None = None,
-    ) -> Self:
-        """Return traffic with these lengths, or with a dataset's spread around them."""
-        if dataset is None:
-            return cls(np.array([input_tokens]), np.array([output_tokens]), burstiness)
-        if dataset.file:
-            raise ValueError("the lengths of a file's prompts are known only from recordings")
-        draws = np.random.default_rng(_SEED)
-        inputs = _drawn(draws, input_tokens, dataset.input_stddev, dataset.prefix_tokens + 1)
-        outputs = _drawn(draws, output_tokens, dataset.output_stddev, MIN_OUTPUT_TOKENS)
-        return cls(inputs, outputs, burstiness)
-
-    @classmethod
     def recorded(cls, recordings: Sequence[Recording], burstiness: float | None) -> Self:
         """Return traffic with the lengths of the recordings' measured requests."""
         return cls(
@@ -84,14 +64,6 @@ class Traffic:
             np.concatenate([each.requests.output_tokens[each.is_measured] for each in recordings]),
             burstiness,
         )
-
-
-def _drawn(draws: np.random.Generator, mean: int, stddev: int, least: int) -> _Lengths:
-    """Draw lengths as a run does: from a gamma distribution above `least`, with a cut tail."""
-    if not stddev or mean <= least:
-        return np.full(_REQUESTS, mean)
-    above = draws.gamma(((mean - least) / stddev) ** 2, stddev**2 / (mean - least), _REQUESTS)
-    return np.minimum(least + above.round().astype(np.int64), mean + MOST_DEVIATIONS * stddev)
 
 
 def refusal(fit: Fit, traffic: Traffic) -> Reason | None:

@@ -15,6 +15,11 @@ def fit_of(recordings):
     return fit_latency("embedding", recordings, SLOTS)
 
 
+def error_pct(fit, is_tail=False):
+    checks = (each for each in fit.checks if (each.rank > 50) == is_tail)
+    return max((100 * (each.predicted_ms / each.measured_ms - 1) for each in checks), key=abs)
+
+
 def test_a_batching_server_passes_at_loads_that_the_check_never_saw():
     fit = fit_of(profile(linear(0.008, 0.001, jitter=0.1), count=600, delay_s=0.002))
 
@@ -24,8 +29,8 @@ def test_a_batching_server_passes_at_loads_that_the_check_never_saw():
         "with 8 in flight",
     }
     assert {check.rank for check in fit.checks} == {50, 95, 99}
-    assert abs(fit.errors["latency"].median_pct) < 10
-    assert abs(fit.errors["latency"].tail_pct) < 15
+    assert abs(error_pct(fit)) < 10
+    assert abs(error_pct(fit, is_tail=True)) < 15
     assert 0 < fit.error_pct < 12
     assert (fit.seen.concurrency, fit.seen.input_tokens) == (16, (100, 100))
 
@@ -55,7 +60,7 @@ def test_a_server_that_the_model_cannot_describe_fails(seconds):
 def test_a_server_whose_speed_changes_fails_on_its_later_requests(later_s, code):
     fit = fit_of(profile(lambda _, now: 0.01 if now < 2.05 else later_s, [1]))
     assert fit.reason.code is FitReason[code]
-    assert fit.errors["latency"].median_pct == pytest.approx(100 * (0.01 / later_s - 1), rel=0.01)
+    assert error_pct(fit) == pytest.approx(100 * (0.01 / later_s - 1), rel=0.01)
 
 
 def test_a_tail_that_the_earlier_requests_lacked_fails_though_the_median_holds():
@@ -64,7 +69,7 @@ def test_a_tail_that_the_earlier_requests_lacked_fails_though_the_median_holds()
         profile(lambda _, now: 0.05 if now > 6.1 and draws.random() < 0.2 else 0.01, [1], 900)
     )
     assert (fit.reason.code, fit.reason.values["rank"]) == (FitReason.TOO_FAST, 95)
-    assert abs(fit.errors["latency"].median_pct) < 1
+    assert abs(error_pct(fit)) < 1
 
 
 def test_the_error_covers_a_server_that_became_a_little_slower():
@@ -88,7 +93,7 @@ def test_few_noisy_requests_pass_with_a_wider_error():
 def test_too_few_requests_are_refused(levels, count):
     fit = fit_of(profile(linear(0.01), levels, count))
     assert fit.reason.code is FitReason.TOO_FEW_REQUESTS
-    assert (fit.model, fit.error_pct, fit.errors) == (None, None, {})
+    assert (fit.model, fit.error_pct, fit.checks) == (None, None, [])
 
 
 def test_a_server_under_a_cpu_quota_passes():
@@ -116,5 +121,5 @@ def test_a_chat_server_is_checked_on_each_latency():
 
     assert fit.passes
     assert isinstance(fit.model, StepModel)
-    assert set(fit.errors) == {"ttft", "itl", "latency"}
+    assert {check.latency for check in fit.checks} == {"ttft", "itl", "latency"}
     assert fit.error_pct < 5

@@ -5,7 +5,6 @@ import math
 import numpy as np
 import pytest
 
-from cotenant.config.datasets import Dataset
 from cotenant.config.services import Slo
 from cotenant.planning.latency.batches import BatchModel
 from cotenant.planning.latency.fitting import Fit, FitReason, Predictor, Seen, fit_latency
@@ -21,8 +20,13 @@ from cotenant.planning.latency.traffic import (
 )
 from tests.unit.planning.latency.batch_servers import latencies_ms, linear, open_loop, profile
 
+
+def traffic_of(input_tokens, output_tokens, burstiness):
+    return Traffic(np.array([input_tokens]), np.array([output_tokens]), burstiness)
+
+
 SLOTS = ServerLimits(16)
-POISSON, CLOSED = Traffic.of_lengths(100, 0, 1), Traffic.of_lengths(100, 0, None)
+POISSON, CLOSED = traffic_of(100, 0, 1), traffic_of(100, 0, None)
 
 
 def exact(model, **seen):
@@ -56,7 +60,7 @@ def test_bursts_wait_as_in_a_g_m_1_queue(burstiness):
     busy = 0.5
     for _ in range(200):
         busy = (1 + (1 - busy) / (0.5 * burstiness)) ** -burstiness
-    latencies = predict(fit, Traffic.of_lengths(100, 0, burstiness), 0.5, SLOTS)
+    latencies = predict(fit, traffic_of(100, 0, burstiness), 0.5, SLOTS)
     assert latencies.latency_ms.mean() == pytest.approx(1000 / (1 - busy), rel=0.07)
 
 
@@ -82,7 +86,7 @@ def test_the_highest_rate_is_repeatable_and_falls_with_speed_limit_and_bursts():
     fit = fit_latency("rerank", profile(linear(0.008, 0.002, jitter=0.2)), SLOTS)
 
     def rate(limit_ms=80, slowdown=1, burstiness=1):
-        traffic = Traffic.of_lengths(100, 0, burstiness)
+        traffic = traffic_of(100, 0, burstiness)
         return highest_load(fit, traffic, Slo(slo_latency_ms=limit_ms), SLOTS, slowdown)
 
     assert rate() == rate()
@@ -129,7 +133,7 @@ def test_the_measured_jitter_of_a_chat_server_reaches_its_predicted_tail():
     timings = Timings(end_s - decode_s - ttft_s, end_s - decode_s, end_s)
     fit = fit_latency("chat", [Recording(requests, timings, np.ones(900, bool))], SLOTS)
 
-    ttft_ms = predict(fit, Traffic.of_lengths(100, 20, None), 1, SLOTS).ttft_ms
+    ttft_ms = predict(fit, traffic_of(100, 20, None), 1, SLOTS).ttft_ms
 
     assert np.percentile(ttft_ms, [50, 99]) == pytest.approx(
         1000 * np.percentile(ttft_s, [50, 99]), rel=0.07
@@ -144,7 +148,7 @@ def test_no_more_run_at_once_than_were_seen():
 
 
 def test_fewer_slots_in_the_replay_do_not_flatter_the_time_between_tokens():
-    model, traffic = StepModel(0.01, 1e-5, 0.005), Traffic.of_lengths(100, 50, 1)
+    model, traffic = StepModel(0.01, 1e-5, 0.005), traffic_of(100, 50, 1)
     slo = Slo(slo_itl_ms=31)
     true = highest_load(exact(model), traffic, slo, SLOTS)
     assert 0.5 * true < highest_load(exact(model, concurrency=4), traffic, slo, SLOTS) < 1.05 * true
@@ -170,16 +174,7 @@ def test_fewer_in_flight_take_as_long_as_the_only_concurrency_measured():
     ],
 )
 def test_traffic_that_a_fit_cannot_answer_for_is_refused(fit, code):
-    traffic = Traffic.of_lengths(100, 8, 1)
+    traffic = traffic_of(100, 8, 1)
     assert refusal(fit, traffic).code is code
     with pytest.raises(ValueError, match="cannot answer"):
         highest_load(fit, traffic, Slo(slo_latency_ms=1), SLOTS)
-
-
-def test_a_dataset_spreads_the_lengths_around_their_means():
-    traffic = Traffic.of_lengths(800, 50, 1, Dataset(input_stddev=200, prefix_tokens=300))
-    inputs = traffic.input_tokens
-    assert (inputs.mean(), inputs.std()) == pytest.approx((800, 200), rel=0.03)
-    assert inputs.min() > 300
-    assert inputs.max() == 1600
-    assert set(traffic.output_tokens) == {50}
