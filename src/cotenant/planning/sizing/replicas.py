@@ -62,6 +62,14 @@ class CapacityReason(ReasonCode):
     NO_POINTS = "its runs stored no point"
     RUN_NOT_SUCCEEDED = "{run}"
     OTHER_WORK = "it was measured with shorter requests or with other arrivals"
+    SHORTER_REPLIES = (
+        "it was measured with longer replies, and shorter ones are held up more by the prompts of "
+        "other requests"
+    )
+    REQUESTS_FAILED = (
+        "{pct:.3g}% of a tenant's requests failed at {load}, and a latency model does not predict "
+        "failures"
+    )
     MORE_SLOTS = "its servers worked on {measured} requests at once, and not on {wanted}"
     LOWEST_LOAD_TOO_SHORT = "even at {load} for each tenant, {why}{in_rounds}"
     POINT_TOO_SHORT = (
@@ -163,10 +171,15 @@ class _Model(NamedTuple):
     traffic: Traffic
     limits: ServerLimits
     slowdown: float
+    # The SLO of the requests that succeed, which are the only ones that a replay has.
+    goal: Goal
 
-    def highest_load(self, goal: Goal, factor: float = 1) -> float:
+    def highest_load(self, factor: float = 1) -> float:
         """Return the highest load of a replica that is `factor` times slower than is likely."""
-        return highest_load(self.fit, self.traffic, goal, self.limits, self.slowdown * factor)
+        return highest_load(self.fit, self.traffic, self.goal, self.limits, self.slowdown * factor)
+
+    def highest_without_slo(self, factor: float = 1) -> float:
+        return self._replace(goal=Goal()).highest_load(factor)
 
     def predict(self, load: float, factor: float = 1) -> Latencies:
         return predict(self.fit, self.traffic, load, self.limits, self.slowdown * factor)
@@ -244,11 +257,23 @@ class CapacityEstimator:
         return {name: Range(*(end[name] for end in ends)) for name in _PREDICTED}
 
     def was_measured_at(self, load: float) -> bool:
-        """Tell whether every round of cotenant's own met the SLO with this very work and load."""
-        is_own = self.is_as_measured and self._arm.example.origin == "measured"
-        return is_own and all(
-            any(p.holds and math.isclose(p.load, load, rel_tol=_SAME_LOAD) for p in c.load_points)
-            for c in self.rounds.curves
+        """Tell whether every round of cotenant's own met the SLO with this very work and load.
+
+        The rounds together must have had enough requests at that load to show the percentile.
+        """
+        passes = [
+            point
+            for curve in self.rounds.curves
+            if (point := curve.at_or_above(load * (1 - _SAME_LOAD)))
+            and point.holds
+            and math.isclose(point.load, load, rel_tol=_SAME_LOAD)
+        ]
+        requests = sum(point.values["requests"] or 0 for point in passes)
+        return (
+            self.is_as_measured
+            and self._arm.example.origin == "measured"
+            and len(passes) == len(self.rounds.curves)
+            and requests >= requests_needed(self._goal.slo_percentile)
         )
 
     def why_unsafe(self, capacity: ReplicaCapacity, load: float) -> Reason | None:
@@ -317,11 +342,17 @@ class CapacityEstimator:
         """
         if not can_be_modelled(self._measured, self._work):
             return CapacityReason.OTHER_WORK.of()
+        # A short reply spreads a stall over fewer tokens, and a closed loop sends more prompts.
+        is_shorter = (self._work.output_tokens or math.inf) < (self._measured.output_tokens or 0)
+        if is_shorter and (self._goal.slo_itl_ms or self._work.is_closed):
+            return CapacityReason.SHORTER_REPLIES.of()
         if isinstance(server := fitted_server(self._arm, self._source), Reason):
             return server
         slots = server.limits.max_sequences
         if (self._slots or 0) > slots and not self._work.is_closed:
             return CapacityReason.MORE_SLOTS.of(measured=slots, wanted=self._slots)
+        if isinstance(goal := self._goal_of_successes(), Reason):
+            return goal
         limits = server.limits._replace(max_sequences=min(self._slots or slots, slots))
         models = [
             _Model(
@@ -330,6 +361,7 @@ class CapacityEstimator:
                 Traffic.recorded(recordings, self._work.burstiness),
                 limits,
                 self._slowdown * slowdown,
+                goal,
             )
             for fit, recordings, slowdown in server.fits
         ]
@@ -337,9 +369,28 @@ class CapacityEstimator:
         usable = [each for each, why in zip(models, refusals, strict=True) if not why]
         if not usable:
             return next(filter(None, refusals))
-        return sorted(usable, key=lambda each: each.highest_load(self._goal))[
-            (len(usable) - 1) // 2
-        ]
+        return sorted(usable, key=_Model.highest_load)[(len(usable) - 1) // 2]
+
+    def _goal_of_successes(self) -> Goal | Reason:
+        """Return the SLO that the successful requests must meet, to leave room for the failures.
+
+        It takes the worst point that the plan does not already stay below. For a rate, that is any
+        point of a closed loop, since a burst can bring as many requests at once.
+        """
+        shares = (
+            (float(np.isinf(tenant.latency_ms).mean()), load)
+            for run, curve in self._judged
+            for point in run.points
+            if (load := tenant_load(run, point)) < self._miss_of(curve)
+            for tenant in point.latencies.values()
+            if len(tenant.latency_ms)
+        )
+        failed, at = max(shares, default=(0, 0))
+        percentile = self._goal.slo_percentile
+        if 100 * (1 - failed) < percentile:
+            words = self._measured.load_in_words(at)
+            return CapacityReason.REQUESTS_FAILED.of(pct=100 * failed, load=words)
+        return self._goal.model_copy(update={"slo_percentile": min(100, percentile / (1 - failed))})
 
     @cached_property
     def _modelled(self) -> ReplicaCapacity | Reason:
@@ -350,18 +401,21 @@ class CapacityEstimator:
         if isinstance(model := self._model, Reason):
             return model
         server = model.server
-        if not (safe := model.highest_load(self._goal, server.allowance)):
+        if not (safe := model.highest_load(server.allowance)):
             return self._too_slow(model)
-        safe = min(safe, self._ceiling(server))
-        if not 0 < safe < min(misses):
+        if not 0 < min(safe, ceiling := self._ceiling(server)) < min(misses):
             return CapacityReason.MODEL_OVERRULED.of(load=self._in_words(min(misses)))
-        likely = model.highest_load(self._goal)
-        has_limit = min(misses) < math.inf or self._is_limited(model, likely)
+        predicted, is_closed = max(safe, model.highest_load()), self._work.is_closed
+        has_limit = min(misses) < math.inf or self._is_limited(model, predicted)
         # A closed loop's capacity is a whole request below its miss.
-        likely = geometric_mean(min(likely, miss - self._work.is_closed) for miss in misses)
-        likely = max(safe, math.floor(likely + 1e-9) if self._work.is_closed else likely)
+        likely = geometric_mean(min(predicted, miss - is_closed) for miss in misses)
+        # Where misses show less capacity than the model, the safe load keeps its distance below it.
+        safe = min(safe * min(1, round(likely / predicted, 9)), ceiling)
+        if is_closed:
+            safe, likely = (max(1, math.floor(each + 1e-6)) for each in (safe, likely))
+        likely = max(safe, likely)
         if len(server.slowdowns) > 1:
-            most = min(model.highest_load(self._goal, 1 / server.allowance), max(misses))
+            most = min(model.highest_load(1 / server.allowance), max(misses))
             load = SafeLoad(safe, confidence_pct=CONFIDENCE_PCT)
             capacity = Range(likely, safe, max(likely, most) if has_limit else None)
         else:
@@ -404,7 +458,9 @@ class CapacityEstimator:
         ceiling = math.inf
         for run, curve in self._judged:
             fitted = {tenant_load(run, p) for p in run.points if p.point_id in server.point_ids}
-            unfitted = {tenant_load(run, p) for p in run.points} - fitted
+            unfitted = {
+                tenant_load(run, p) for p in run.points if p.point_id not in server.point_ids
+            }
             if self._miss_of(curve) in unfitted:
                 ceiling = min(ceiling, curve.highest_pass)
             if fitted and self._arm.tenants != 1 and not self._measured.is_closed:
@@ -417,20 +473,20 @@ class CapacityEstimator:
         is_full = seen and seen.concurrency >= model.limits.max_sequences
         if seen and is_full and seen.utilisation >= _NEARLY_SATURATED and not self._work.is_closed:
             return True
-        return load < min(model.highest_load(Goal()), self._ceiling(model.server))
+        return load < min(model.highest_without_slo(), self._ceiling(model.server))
 
     def _too_slow(self, model: _Model) -> Reason:
         """Say which limit the model misses by most at the lightest load, and by how much."""
-        is_near = bool(model.highest_load(self._goal))
+        is_near = bool(model.highest_load())
         factor = model.server.allowance if is_near else 1
-        lightest = _LIGHT_LOAD * model.highest_load(Goal(), factor)
+        lightest = _LIGHT_LOAD * model.highest_without_slo(factor)
         latencies = model.predict(1 if self._work.is_closed else lightest, factor)
         limits = self._goal.limits_ms
-        tails = {name: _known_tail(latencies, name, self._goal) or 0 for name in limits}
+        tails = {name: _known_tail(latencies, name, model.goal) or 0 for name in limits}
         worst = max(limits, key=lambda name: tails[name] / limits[name])
         return CapacityReason.TOO_SLOW.of(
             latency=LATENCY_LABELS[worst],
-            rank=self._goal.slo_percentile,
+            rank=round(model.goal.slo_percentile, 3),
             predicted_ms=tails[worst],
             when=f" if a deployment takes {100 * (factor - 1):.0f}% longer" * is_near,
             limit_ms=limits[worst],

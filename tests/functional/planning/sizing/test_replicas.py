@@ -81,6 +81,42 @@ def test_a_way_that_ran_in_a_closed_loop_answers_for_a_rate(profile):
 def test_too_few_records_for_the_percentile_make_a_way_risky(profile):
     part = part_of(profile, rate=100, slo_ttft_ms=2000, slo_percentile=99.99)
     assert (part.verdict, part.reason.code) == ("risky", CapacityReason.FEW_RECORDS)
+    found = capacity_in(profile, rate=1, slo_ttft_ms=2000, slo_percentile=99.99)
+    assert found.risk.code is CapacityReason.FEW_RECORDS
+
+
+@pytest.mark.parametrize("demand", [{"rate": 1, "slo_itl_ms": 100}, {"concurrency": 2, **TTFT}])
+def test_shorter_replies_are_not_sized_as_longer_ones_where_they_fare_worse(profile, demand):
+    assert capacity_in(profile, output_tokens=4, **demand).safe_load > 0
+    assert capacity_in(profile, output_tokens=2, **demand).code is CapacityReason.SHORTER_REPLIES
+
+
+def test_failures_in_a_closed_loop_count_against_a_rate():
+    def capacity(every, percentile):
+        rounds = study([EMBEDDING], concurrencies=(1, 2, 4))
+        failing = rounds.runs[0].points[-1]
+        if every:
+            failing.latencies["0"].latency_ms[::every] = np.inf
+        failing.row["flag_reasons"] = {"errors": "requests failed"}
+        return capacity_in(rounds.source(), rate=1, slo_latency_ms=500, slo_percentile=percentile)
+
+    assert capacity(2, 90).code is CapacityReason.REQUESTS_FAILED
+    # If 8% fail, 98% of the others must be within the limit.
+    assert capacity(13, 90).safe_load == pytest.approx(capacity(0, 97.8).safe_load, rel=0.04)
+    assert capacity(13, 90).safe_load < 0.9 * capacity(0, 90).safe_load
+
+
+def test_a_miss_below_the_models_capacity_lowers_the_safe_load_too():
+    def capacity(is_missed):
+        rounds = study([EMBEDDING], seconds=30, rates=(2, 6, 12, 16))
+        if is_missed:
+            rounds.runs[0].points[2].latencies["0"].latency_ms[::4] = 600
+        return capacity_in(rounds.source(), rate=1, **LATENCY)
+
+    usual, missed = capacity(False), capacity(True)
+    assert missed.likely_load == pytest.approx(12)
+    assert usual.likely_load > 13
+    assert 0.75 < missed.safe_load / usual.safe_load < 12 / 13
 
 
 def test_rounds_that_differ_widen_the_allowance_and_one_round_has_a_margin():
@@ -137,6 +173,9 @@ def test_no_tenant_gets_more_than_its_neighbours_had():
     assert capacity_in(source, rate=1, **TTFT).safe_load <= 4
     assert part_of(source, rate=8).verdict == "not_measured"
     assert [part_of(source, rate=rate).is_verified for rate in (2, 3)] == [True, False]
+    # The two rounds had 120 requests for each tenant at this load, and 720 in all.
+    few = part_of(source, rate=2, slo_ttft_ms=1000, slo_percentile=99.5)
+    assert (few.verdict, few.is_verified) == ("fits", False)
 
 
 @pytest.mark.long
