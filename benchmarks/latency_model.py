@@ -116,9 +116,9 @@ def read_run(folder: Path) -> tuple[Recording, ServerLimits]:
     return Recording(requests, timings, np.ones(len(rows), bool)), limits
 
 
-def first_third(run: Recording) -> Recording:
-    """Return the run with the timings of all but the first third of its requests erased."""
-    is_early = np.arange(len(run.is_measured)) < len(run.is_measured) // 3
+def erase_after(run: Recording, first: int) -> Recording:
+    """Return the run with the timings of all but its `first` requests erased."""
+    is_early = np.arange(len(run.is_measured)) < first
     timings = Timings(*(np.where(is_early, times, np.nan) for times in run.timings))
     return Recording(run.requests, timings, is_early)
 
@@ -161,10 +161,10 @@ def compare(run: Recording, predicted: Timings, counted: np.ndarray) -> Comparis
     return Comparison(percentiles(run.timings), percentiles(predicted))
 
 
-def predict_run(folder: Path) -> Comparison:
-    """Fit on the first third of a vLLM run, and compare on the rest."""
+def predict_run(folder: Path, first: int | None = None) -> Comparison:
+    """Fit on the `first` requests of a vLLM run, by default a third, and compare on the rest."""
     run, limits = read_run(folder)
-    seen = first_third(run)
+    seen = erase_after(run, len(run.is_measured) // 3 if first is None else first)
     model, limits = fit_run(seen, limits)
     return compare(run, model.replay(seen.requests, limits), ~seen.is_measured)
 
@@ -207,12 +207,12 @@ def predict_loads(file: Path) -> dict[int, Comparison]:
     return dict(sorted(compared.items()))
 
 
-def report(path: Path) -> float:
+def report(path: Path, first: int | None) -> float:
     """Print the table of errors for a run's folder or LLM-Pilot's tables, and return the worst."""
     if not path.exists():
         raise InputError(f"{path}: there is no such folder")
     if any((path / name).exists() for name in ("requests.jsonl", "meta.json", "timeseries.csv")):
-        found = predict_run(path)
+        found = predict_run(path, first)
         rows = list(zip(METRICS, *found, found.errors_pct, strict=True))
         print_table(["metric", "measured, ms", "predicted, ms", "error, %"], rows, decimals=2)
         return float(np.max(np.abs(found.errors_pct)))
@@ -235,8 +235,12 @@ def report(path: Path) -> float:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="./run bench latency-model", description=__doc__)
     parser.add_argument("path", metavar="DIR", type=Path)
+    parser.add_argument(
+        "--first", metavar="N", type=int, help="fit on a vLLM run's first N requests"
+    )
+    given = parser.parse_args(arguments)
     try:
-        worst = report(parser.parse_args(arguments).path)
+        worst = report(given.path, given.first)
     except (InputError, OSError) as error:
         parser.error(str(error))
     print(f"\nThe worst error, in percent:\n{worst:.2f}")

@@ -65,6 +65,18 @@ def test_the_last_line_is_the_worst_error_alone(tmp_path, capsys):
     assert worst > 40
 
 
+def test_the_option_first_moves_the_split(tmp_path, capsys):
+    rows = made_up_rows()
+    write_run(tmp_path, rows[:20] + slowed(rows[20:]))
+    expected = np.abs(predict_run(tmp_path, 40).errors_pct).max()
+    main([str(tmp_path), "--first", "40"])
+    assert float(capsys.readouterr().out.splitlines()[-1]) == pytest.approx(expected, abs=0.01)
+    assert (predict_run(tmp_path, 40).predicted > predict_run(tmp_path).predicted).all()
+    for first in ("0", "60"):
+        with pytest.raises(SystemExit, match="2"):
+            main([str(tmp_path), "--first", first])
+
+
 def test_data_parallel_ranks_add_up_to_one_engine(tmp_path):
     meta = META | {"engine_kwargs": SETTINGS | {"data_parallel_size": 2}}
     _, limits = read_run(write_run(tmp_path, made_up_rows(), meta))
