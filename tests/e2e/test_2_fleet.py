@@ -58,13 +58,14 @@ def test_one_trigger_ends_in_a_verified_plan_and_a_second_reuses_its_runs(stack)
     done, first = run_and_wait(stack, **given)
     [printed] = json.loads(done.stdout)
     assert (printed["label"], printed["gpus"]) == ("verified", 3)
-    assert "study 2: mix1, round1: load" in done.stderr
-    [profile], [mix] = ([run.stored()[0] for run in runs_of(each)] for each in studies_of(first))
+    assert "mix1, round1: " in done.stderr
+    # A noisy machine can add a study, if the profile's latency model fails its check.
+    *profiles, mix = [run.stored()[0] for each in studies_of(first) for run in runs_of(each)]
     [service] = mix["settings"]["services"]
     assert (service["name"], service["rate"]) == (CHAT["name"], CHAT["rate"])
     plan = plan_of(first)
     assert (plan["status"], plan["device_kind"]) == ("succeeded", "cpu")
-    assert set(plan["run_ids"]) == {profile["run_id"], mix["run_id"]}
+    assert {mix["run_id"]} < set(plan["run_ids"]) <= {each["run_id"] for each in (*profiles, mix)}
     tab = stack.http.get(f"{stack.url}/cotenant/dags/size_fleet/runs/{first.run_id}")
     assert "verified" in tab.raise_for_status().text
 

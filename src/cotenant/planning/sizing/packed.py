@@ -25,8 +25,8 @@ from cotenant.study.verdict.wording import Reason, ReasonCode
 
 # After a miss, a replica is relied on for this part of the load at which it missed.
 _KEPT_AFTER_MISS = 0.75
-# The solver's time for all the ways of one table together.
-_TABLE_TIME_LIMIT_S = 40.0
+# All the ways of one plan share the solver's time, but each has enough to solve a small problem.
+_SOLVING_LIMIT_S, _LEAST_LIMIT_S = 40.0, 2.0
 
 
 class PackReason(ReasonCode):
@@ -109,13 +109,10 @@ def fleets_from_table(
     spares: int,
 ) -> list[Fleet]:
     """Pack the demands from a table of profiles, on each type of card and across all of them."""
-    choices = list(_card_choices(_priced(cards, prices)))
-    ways, deadline = [], time.monotonic() + _TABLE_TIME_LIMIT_S
-    for done, chosen in enumerate(choices):
-        limit_s = min(TIME_LIMIT_S, (deadline - time.monotonic()) / (len(choices) - done))
-        ways.append(
-            _packed(demands, chosen, replicas, spares, splits_evenly=False, time_limit_s=limit_s)
-        )
+    ways = [
+        _packed(demands, chosen, replicas, spares, splits_evenly=False, time_limit_s=limit_s)
+        for chosen, limit_s in _with_time_limits(_priced(cards, prices))
+    ]
     if not any(way.packing for way in ways):
         devices = listed(dict.fromkeys(card.device for card in cards))
         raise InputError(
@@ -168,10 +165,10 @@ class StoredRunsPacker:
 
         `command` is the program name in suggested command lines.
         """
-        ways = [self._way_on(each) for each in _card_choices(self._cards)]
+        ways = [self._way_on(*each) for each in _with_time_limits(self._cards)]
         # A plan that was verified without unshared cards must be found again.
         without_unshared = [
-            self._way_on(way.cards[:1])
+            self._way_on(way.cards[:1], _SOLVING_LIMIT_S / len(ways))
             for way in ways
             if way.unverified and way.cards[-1].shares == "whole" and way.cards[1:]
             if way.cards[-1] in way.cards_in_use
@@ -187,7 +184,7 @@ class StoredRunsPacker:
                 fleet.figures["gap_runs"] = [f"{command} {each}" for each in runs]
         return fleets
 
-    def _way_on(self, cards: Sequence[CardType]) -> PackedWay:
+    def _way_on(self, cards: Sequence[CardType], limit_s: float) -> PackedWay:
         """Pack on these cards, and pack again for as long as a stored run refutes a mix.
 
         Each pass takes load from the replica that missed, so the same mix never comes back.
@@ -196,7 +193,14 @@ class StoredRunsPacker:
         misses: list[Reason] = []
         run_ids: list[str] = []
         while True:
-            way = _packed(self._demands, cards, replicas, self._spares, splits_evenly=True)
+            way = _packed(
+                self._demands,
+                cards,
+                replicas,
+                self._spares,
+                splits_evenly=True,
+                time_limit_s=limit_s,
+            )
             way.misses, way.refuting_run_ids = misses, run_ids
             way.results = [(mix, self._judge(mix)) for mix, _ in way.results]
             refuted = [(mix, result) for mix, result in way.results if result and result.misses]
@@ -248,6 +252,14 @@ def _priced(cards: Sequence[CardType], prices: Prices) -> list[CardType]:
         card.model_copy(update={"price_per_hour": prices.of(card.device, card.price_per_hour)})
         for card in cards
     ]
+
+
+def _with_time_limits(cards: Sequence[CardType]) -> Iterator[tuple[list[CardType], float]]:
+    """Yield each choice of card types, with an equal part of the solving time that is left."""
+    choices, deadline = list(_card_choices(cards)), time.monotonic() + _SOLVING_LIMIT_S
+    for done, chosen in enumerate(choices):
+        left_s = (deadline - time.monotonic()) / (len(choices) - done)
+        yield chosen, min(TIME_LIMIT_S, max(_LEAST_LIMIT_S, left_s))
 
 
 def _card_choices(cards: Sequence[CardType]) -> Iterator[list[CardType]]:
