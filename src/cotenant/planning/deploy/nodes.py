@@ -79,7 +79,7 @@ class Node:
 
     @property
     def name(self) -> str:
-        """Its name, or else the shell variable that stands for that in the README."""
+        """The node's name, or else the shell variable that stands for it in the README."""
         return self.hostname or f"$NODE_{self.number}"
 
 

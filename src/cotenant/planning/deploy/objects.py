@@ -42,7 +42,7 @@ class Pod(NamedTuple):
 
     @property
     def start_order(self) -> int | None:
-        """Its place among the card's servers, if it sees the memory that the others take."""
+        """The server's place in its card's start order, if it sees the others' memory."""
         grant, plan = self.tenant.grant, self.plan
         if len(self.card.services) == 1 or grant.memory_seen_mib != plan.site.device.memory_mib:
             return None

@@ -14,16 +14,6 @@ CONCLUSIONS = ("gpus_for_30_models", "usd_per_1m_output_tokens", "meets_requirem
 
 
 @pytest.fixture
-def size(cotenant):
-    def call(*arguments):
-        code, out, err = cotenant("plan", "size", *arguments, "--format", "json")
-        assert code == 0, err
-        return {row["arm"]: row for row in json.loads(out)}
-
-    return call
-
-
-@pytest.fixture
 def nvidia(published_tables, tmp_path):
     """Return the path of NVIDIA's table without its conclusions, and its complete rows."""
     with (published_tables / "nvidia_sizing_poisson.csv").open() as file:

@@ -1,6 +1,5 @@
 """The layouts that `plan size` prints and deploys, from tables that need no warehouse."""
 
-import json
 import re
 from collections import Counter
 from pathlib import Path
@@ -19,16 +18,6 @@ large,a100-80gb,3,8,1,50,90
 large,a100-80gb,7,8,1,110,40
 """
 DEMAND = "name,model,rate,slo_latency_ms\n<b>a</b>,small,250,30\nb,large,50,100\n"
-
-
-@pytest.fixture
-def size(cotenant):
-    def call(*arguments):
-        code, out, err = cotenant("plan", "size", *arguments, "--format", "json")
-        assert code == 0, err
-        return {row["arm"]: row for row in json.loads(out)}
-
-    return call
 
 
 @pytest.fixture

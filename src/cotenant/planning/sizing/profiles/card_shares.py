@@ -35,7 +35,7 @@ class GrantedShare(NamedTuple):
 
     @property
     def speed_key(self) -> tuple[float, int]:
-        """Its compute and its MIG instance's memory. Shares that agree in both are equally fast."""
+        """The share's compute and MIG memory. Shares that agree in both are equally fast."""
         return self.compute, self.mig_profile.memory_mib if self.mig_profile else 0
 
 
