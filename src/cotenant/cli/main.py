@@ -76,7 +76,7 @@ COMMANDS = {
     ),
     "stop": (
         "running",
-        "Stop a study, a run, a power run, probes or a sweep, and wait for its teardown.",
+        "Stop a study, run, fleet plan, power run, probes or sweep, and wait for its teardown.",
     ),
     "sql": ("sql", "Ask the warehouse, read-only."),
     "report": (
@@ -130,7 +130,7 @@ COMMANDS = {
     ),
     "plan size": (
         "plan.size",
-        "The devices, cost, energy and headroom that a demand needs under each mode.",
+        "The devices that services need under each mode, which share a card, and what to deploy.",
     ),
     "plan stranded": (
         "plan.stranded",

@@ -161,6 +161,7 @@ def test_a_stored_plan_is_in_the_views_and_is_shown_and_deployed_as_it_was(
     cotenant, study, rows, tmp_path
 ):
     demand = ("--study", study, "--models", 3, "--concurrency", 1, "--slo-ttft-ms", 200)
+    demand += ("--slo-percentile", 90)  # One load has too few requests to verify a p99.
     _, printed, err = cotenant("plan", "size", *demand, "--save", "--format", "json")
     [best] = [row for row in json.loads(printed) if row["recommended"]]
     [saved] = rows("SELECT * FROM results.fleet_sizes WHERE recommended AND replicas = 3")
