@@ -92,7 +92,7 @@ def test_history_is_by_service_and_a_mix_is_no_way_of_equal_tenants(study_id, co
         assert found == {("train", "tiny-training", "steps_per_s")}
     demand = ("--models", 2, "--rate", 1, "--slo-ttft-ms", 500)
     code, _, message = cotenant("plan", "size", "--study", study_id, *demand)
-    assert (code, "run size_fleet" in message) == (2, True), message
+    assert (code, "run size_fleet" in message, "YOUR_MODEL" in message) == (2, True, True), message
 
 
 def test_a_lone_run_shows_each_services_flags_and_faults(engine, analyst, rows, capsys):

@@ -55,7 +55,9 @@ def fleet_run(demands: Sequence[Demand], params: Mapping[str, Any]) -> str:
     """Return the arguments of the `cotenant` command that would profile, pack and verify."""
     services: object = "YOUR_FILE_OF_SERVICES"
     if len(demands) <= _MOST_SPELLED_OUT:
-        services = [each.model_dump(mode="json", exclude_defaults=True) for each in demands]
+        # The DAG needs each model's name, which `plan size` can take from the stored runs.
+        named = (each.model_copy(update={"model": each.model or "YOUR_MODEL"}) for each in demands)
+        services = [each.model_dump(mode="json", exclude_defaults=True) for each in named]
     return run_words({**params, "services": services}, FLEET_DAG_ID)
 
 
