@@ -255,10 +255,16 @@ def test_one_round_is_compared_and_says_that_it_has_no_interval(stack, runs):
     )
 
 
-def test_a_fleet_is_sized_by_concurrency_but_not_by_rate_from_closed_loop_runs(stack, runs):
+def test_closed_loop_runs_size_a_concurrency_and_a_rate_only_through_a_checked_model(stack, runs):
     asked = ["plan", "size", "--study", runs[0]["study_id"], "--slo-ttft-ms", 60000, "--models", 6]
-    refused = stack.command(*asked, "--rate", 1, expect=2)
-    assert "hides the queueing" in " ".join(refused.stdout.split())
+    at_a_rate = json.loads(
+        stack.command(*asked, "--rate", 1, "--format", "json", expect=None).stdout
+    )
+    assert len(at_a_rate) == len(runs)
+    # Whether the fit of so short a run passes its check depends on the machine's noise.
+    for row in at_a_rate:
+        assert row["label"] != "verified"
+        assert row["gpus"] is None or row["error_pct"] is not None
     if stack.rows("SELECT 1 FROM results.audit WHERE flag = 'saturated_generator'"):
         pytest.skip("the machine was too busy for the load generator, so nothing can be sized")
     rows = json.loads(stack.command(*asked, "--concurrency", 1, "--format", "json").stdout)
